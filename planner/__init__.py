@@ -1,0 +1,1 @@
+"""Finds the shardings for a JAX function."""
