@@ -1,0 +1,1 @@
+"""`search`, `Plan` and `Cluster`, and look-up by name."""

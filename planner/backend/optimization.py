@@ -1,0 +1,35 @@
+"""What a backend says that its compiler and hardware can do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+REDUCE_SCATTER = "reduce_scatter"
+COLLECTIVE_COMBINING = "collective_combining"
+OVERLAP = "overlap"
+DEFERRED_REDUCTION = "deferred_reduction"
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """Something that changes the search, the compile, or both. `disable` takes its name.
+
+    The search knows four names:
+
+    - "reduce_scatter": a partial sum may be reduced straight into shards. With `explicit`, the
+      module spells the collective out, for compilers that would not make it from annotations.
+    - "collective_combining": collectives that nothing waits for share one latency for every
+      `threshold_bytes`.
+    - "overlap": such collectives hide behind independent compute.
+    - "deferred_reduction": a partial sum may be carried through a loop and reduced after it.
+
+    Any other name only sets compiler options.
+    """
+
+    name: str
+    description: str = ""
+    compiler_options: Mapping[str, Any] = field(default_factory=dict)
+    disabled_options: Mapping[str, Any] = field(default_factory=dict)
+    """Compiler options that turn it off, where the compiler would do it unasked."""
+    explicit: bool = False
+    threshold_bytes: int = 0

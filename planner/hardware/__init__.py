@@ -1,0 +1,1 @@
+"""Profiles, topologies and the cost model."""

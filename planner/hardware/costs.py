@@ -1,0 +1,50 @@
+"""The cost model that backends subclass."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from planner.hardware.collectives import ALL_REDUCE, ALL_TO_ALL, PERMUTE
+from planner.hardware.topology import Topology
+
+
+class CostModel:
+    """The plain model: a roofline for compute, and rings for collectives."""
+
+    def __init__(self, topology: Topology) -> None:
+        self.topology = topology
+
+    def collective_seconds(self, kind: str, axes: tuple[str, ...], nbytes: float) -> float:
+        """Seconds for one collective among the devices along `axes`, sized as `Collective` is.
+
+        A ring of n devices gathers or scatters V bytes in (n - 1) hops of V / n bytes, and an
+        all-reduce does both. Over several rings the fastest goes first, and leaves V / n to the
+        next; an all-to-all sends all V over each.
+        """
+        spans = [span for axis in axes for span in self.topology.axes[axis] if span.size > 1]
+        if kind == PERMUTE:
+            return max((s.link.latency + nbytes / s.link.bandwidth for s in spans), default=0.0)
+        seconds = 0.0
+        for span in sorted(spans, key=lambda span: (-span.link.bandwidth, span.link.latency)):
+            hop = span.link.latency + nbytes / span.size / span.link.bandwidth
+            seconds += (span.size - 1) * hop
+            if kind != ALL_TO_ALL:
+                nbytes /= span.size
+        return 2 * seconds if kind == ALL_REDUCE else seconds
+
+    def compute_seconds(
+        self, flops: NDArray[np.float64], nbytes: NDArray[np.float64], dtype: str
+    ) -> NDArray[np.float64]:
+        """Seconds for one device to do `flops` on `dtype` while it reads and writes `nbytes`."""
+        profile = self.topology.profile
+        rate = profile.flops.get(dtype, profile.flops["default"])
+        return np.maximum(flops / rate, nbytes / profile.memory_bandwidth)
+
+    def wire_itemsize(self, kind: str, dtype: Any) -> int:
+        """Bytes that one element of `dtype` takes in a collective, if the compiler widens it."""
+        return int(dtype.itemsize)
+
+    def can_scatter(self, axes: tuple[str, ...]) -> bool:
+        """Whether a reduce-scatter over `axes` stays one, rather than becoming an all-reduce."""
+        return True
