@@ -1,0 +1,22 @@
+"""Models written as their frameworks' users write them, with no sharding annotations.
+
+Every module in `MODELS` has a frozen `Config` whose defaults are tiny, and
+`build(config=Config(), *, abstract=False)`, which returns a `Case`.
+"""
+
+from types import ModuleType
+
+from benchmarks.models import decode, llama, mlp, moe, nnx_transformer, resnet, unet
+from benchmarks.models.case import Case
+
+MODELS: dict[str, ModuleType] = {
+    "mlp": mlp,
+    "nnx_transformer": nnx_transformer,
+    "llama": llama,
+    "moe": moe,
+    "resnet": resnet,
+    "unet": unet,
+    "decode": decode,
+}
+
+__all__ = ["MODELS", "Case"]
