@@ -1,0 +1,24 @@
+"""Picks one choice for each node of a graph at the least cost, within a memory limit.
+
+Numbers only: nothing here imports JAX. docs/solver.md explains the method.
+"""
+
+from planner.solver.api import least_peak, solve
+from planner.solver.engine import check_solver
+from planner.solver.iopddl import read_iopddl, write_iopddl
+from planner.solver.problem import Edge, Infeasible, NoAnswer, Problem, Solution, Usage, evaluate
+
+__all__ = [
+    "Edge",
+    "Infeasible",
+    "NoAnswer",
+    "Problem",
+    "Solution",
+    "Usage",
+    "check_solver",
+    "evaluate",
+    "least_peak",
+    "read_iopddl",
+    "solve",
+    "write_iopddl",
+]

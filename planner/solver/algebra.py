@@ -1,0 +1,137 @@
+"""Operations on numbered arrays. Each is computed once, so a repeated layer costs look-ups."""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from planner.solver.arrays import Floats, Interner, Ints
+
+_BLOCK = 1 << 18
+"""The most elements in a temporary array."""
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _once(method: _Method) -> _Method:
+    @wraps(method)
+    def remembered(self: "Algebra", *arguments: Any) -> Any:
+        key = (method, arguments)
+        try:
+            return self.results[key]
+        except KeyError:
+            result = self.results[key] = method(self, *arguments)
+            return result
+
+    return cast(_Method, remembered)
+
+
+class Algebra(Interner):
+    """Takes and returns the numbers of vectors and tables."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: dict[Any, Any] = {}
+
+    def keep_only(self, live: Iterable[int]) -> None:
+        self.results.clear()
+        super().keep_only(live)
+
+    @_once
+    def plus(self, left: int, right: int) -> int:
+        return self.add(self.arrays[left] + self.arrays[right])
+
+    @_once
+    def transpose(self, table: int) -> int:
+        number = self.add(self.arrays[table].T)
+        self.results[Algebra.transpose.__wrapped__, (number,)] = table  # type: ignore[attr-defined]
+        return number
+
+    @_once
+    def rows(self, array: int, index: int) -> int:
+        return self.add(self.arrays[array][self.arrays[index]])
+
+    @_once
+    def message(self, costs: int, table: int) -> int:
+        """Returns `min_i costs[i] + table[i, j]`."""
+        return self.add((self.arrays[costs][:, None] + self.arrays[table]).min(axis=0))
+
+    @_once
+    def bridge(self, costs: int, left: int, right: int) -> int:
+        """Returns `min_i costs[i] + left[i, j] + right[i, k]`."""
+        near, far = self.arrays[costs][:, None] + self.arrays[left], self.arrays[right]
+        result = np.full((near.shape[1], far.shape[1]), np.inf)
+        step = max(1, _BLOCK // result.size)
+        for i in range(0, len(near), step):
+            sums = near[i : i + step, :, None] + far[i : i + step, None, :]
+            np.minimum(result, sums[0] if step == 1 else sums.min(axis=0), out=result)
+        return self.add(result)
+
+    @_once
+    def function(self, table: int) -> tuple[int, int] | None:
+        """If no row allows two columns, returns each row's column and what it costs."""
+        array = self.arrays[table]
+        if np.isfinite(array).sum(axis=1).max() > 1:
+            return None
+        return self.add(array.argmin(axis=1)), self.add(array.min(axis=1))
+
+    @_once
+    def row_costs(self, table: int) -> int | None:
+        """If the column makes no difference, returns the cost of each row."""
+        array = self.arrays[table]
+        return self.add(array[:, 0].copy()) if (array == array[:, :1]).all() else None
+
+    @_once
+    def varies(self, sizes: int) -> bool:
+        array = self.arrays[sizes]
+        return bool((array != array[0]).any())
+
+    @_once
+    def survivors(
+        self, costs: int, tables: tuple[int, ...], usages: tuple[int, ...]
+    ) -> tuple[int, int] | None:
+        """Finds the choices of a node that some best answer may need, unless that is all of them.
+
+        Choice `b` dominates `a` if it holds no more memory and, whatever the neighbours take,
+        costs no more: `costs[a] - costs[b] + sum_e min_j (table_e[a, j] - table_e[b, j]) >= 0`.
+        Returns the survivors and, for every choice, the position of one that is as good.
+        """
+        counted: dict[int, int] = {}
+        for table in tables:
+            counted[table] = counted.get(table, 0) + 1
+        weighted = [(self.arrays[table], count) for table, count in counted.items()]
+        own = self.arrays[costs]
+        alive = own < np.inf
+        with np.errstate(invalid="ignore"):
+            # Trying only each row's cheapest column overestimates the sum, and rules out most.
+            margin = own[:, None] - own
+            for array, count in weighted:
+                rivals = array[:, array.argmin(axis=1)]
+                alive &= rivals.diagonal() < np.inf
+                margin += count * (rivals.diagonal() - rivals).T
+            possible = (margin >= 0) & alive & alive[:, None]
+            for sizes in usages:
+                possible &= self.arrays[sizes][:, None] >= self.arrays[sizes]
+            np.fill_diagonal(possible, False)
+            worse, better = _dominated(own, weighted, *np.nonzero(possible))
+        if not len(worse) and alive.all():
+            return None
+        target = np.arange(len(own))
+        for a, b in zip(worse[::-1].tolist(), better[::-1].tolist(), strict=True):
+            if alive[a] and alive[b]:
+                alive[a] = False
+                target[target == a] = b
+        return self.add(np.flatnonzero(alive)), self.add((np.cumsum(alive) - 1).clip(0)[target])
+
+
+def _dominated(
+    costs: Floats, tables: list[tuple[Floats, int]], worse: Ints, better: Ints
+) -> tuple[Ints, Ints]:
+    margin = costs[worse] - costs[better]
+    for table, count in tables:
+        step = max(1, _BLOCK // table.shape[1])
+        for i in range(0, len(worse), step):
+            differences = table[worse[i : i + step]] - table[better[i : i + step]]
+            margin[i : i + step] += count * np.fmin.reduce(differences, axis=1)
+    return worse[margin >= 0], better[margin >= 0]

@@ -1,0 +1,159 @@
+"""Runs programs with the chosen solver, and keeps the deadline and Ctrl-C from outside it.
+
+Solvers overrun their own limits on large programs, so those go to a child process that can be
+killed. Small ones run in this process, where they cost no start-up.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from planner.errors import PlannerError
+from planner.solver.clock import Clock, OutOfTime
+from planner.solver.highs import run_highs
+from planner.solver.program import Outcome, Program, Request
+from planner.solver.pulp_bridge import resolve_pulp, run_pulp
+
+_IN_PROCESS_COLUMNS = 12_000
+_GRACE_SECONDS = 0.4
+"""How long past the deadline a solver has to hand back what it found."""
+
+_Result = TypeVar("_Result")
+
+
+def check_solver(solver: Any) -> None:
+    """Raises a `PlannerError` unless `solver` is "highs", "pulp" or a usable PuLP solver."""
+    _resolve(solver)
+
+
+def _resolve(solver: Any) -> Any:
+    return None if isinstance(solver, str) and solver == "highs" else resolve_pulp(solver)
+
+
+class Engine:
+    """Solves programs one at a time. Leaving its `with` block ends all that it started."""
+
+    def __init__(self, solver: Any, clock: Clock) -> None:
+        self.clock = clock
+        self._pulp = _resolve(solver)
+        self._stop = threading.Event()
+        self._thread = ThreadPoolExecutor(1)
+        self._child: subprocess.Popen[bytes] | None = None
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        if self._child is not None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                if os.name == "posix":
+                    os.killpg(self._child.pid, signal.SIGKILL)
+                self._child.kill()
+        self._thread.shutdown(wait=self._child is not None)
+        with contextlib.suppress(BrokenPipeError):
+            self._cleanup.close()
+
+    def run(self, program: Program, *, gap: float, branches: int, relax: bool = False) -> Outcome:
+        """Solves the ILP, or only its relaxation. Relaxations are always left to HiGHS."""
+        self.clock.check()
+        request = Request(self.clock.left, gap, branches, relax)
+        if self._pulp is None or relax:
+            return self._run_highs(program, request)
+        relaxed = self._run_highs(program, request._replace(relax=True))
+        if not len(relaxed.values):
+            return relaxed
+        program = replace(program, steps=np.union1d(program.steps, np.flatnonzero(relaxed.prices)))
+        request = request._replace(seconds=self.clock.left)
+        if settings := _portable_settings(self._pulp, len(program.costs)):
+            outcome = self._in_child(program, request, settings)
+        else:
+            outcome = run_pulp(program, request, self._pulp)
+        if not len(outcome.values) and not len(program.start):
+            # The solver may be right that there is no answer, but PuLP passes on no proof.
+            check = self._run_highs(program, request._replace(seconds=self.clock.left))
+            if check.bound == np.inf:
+                return check
+        return outcome._replace(bound=max(outcome.bound, relaxed.bound), prices=relaxed.prices)
+
+    def _run_highs(self, program: Program, request: Request) -> Outcome:
+        if len(program.costs) > _IN_PROCESS_COLUMNS:
+            return self._in_child(program, request, "")
+        return self._await(lambda: run_highs(program, request, self._stop))
+
+    def _await(self, work: Callable[[], _Result]) -> _Result:
+        """Runs `work` in a thread, which leaves this one free to take Ctrl-C."""
+        future = self._thread.submit(work)
+        while not wait([future], timeout=0.05).done:
+            if self.clock.left < -_GRACE_SECONDS:
+                raise OutOfTime
+        return future.result()
+
+    def _in_child(self, program: Program, request: Request, solver: str) -> Outcome:
+        from planner.solver import worker  # Importing it sooner would make `python -m` warn.
+
+        if self._child is None:
+            scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory())
+            path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", worker.__name__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={**os.environ, "PYTHONPATH": path, "TMPDIR": scratch},
+                start_new_session=True,
+            )
+            self._cleanup.enter_context(self._child)
+        tasks, replies = self._child.stdin, self._child.stdout
+        assert tasks and replies
+
+        def exchange() -> dict[str, Any] | None:
+            with contextlib.suppress(BrokenPipeError):
+                worker.send_task(tasks, program, request, solver)
+            return worker.receive(replies)
+
+        reply = self._await(exchange)
+        if reply is None:
+            raise PlannerError(
+                f"The solver's process ended with status {self._child.wait()}. If the system "
+                "killed it, free some memory and try again."
+            )
+        if "error" in reply:
+            raise PlannerError(reply["error"])
+        return Outcome(**reply)
+
+
+def _portable_settings(solver: Any, columns: int) -> str | None:
+    """Returns JSON that rebuilds a PuLP solver in the child, if it should and can run there.
+
+    PuLP's command-line solvers always should, as only the child's process group can stop them.
+    A subclass or a solver that holds live objects cannot be rebuilt.
+    """
+    import pulp
+
+    if type(solver) is not getattr(pulp, solver.name, None):
+        return None
+    if not isinstance(solver, pulp.LpSolver_CMD) and columns <= _IN_PROCESS_COLUMNS:
+        return None
+    try:
+        settings = solver.toDict()
+        if isinstance(solver, pulp.HiGHS):
+            settings |= {"gapRel": solver.gapRel, "gapAbs": solver.gapAbs}
+        if solver.name == "PULP_CBC_CMD":
+            settings.pop("path", None)
+        elif isinstance(solver, pulp.LpSolver_CMD):
+            settings["path"] = solver.path
+        return json.dumps(settings)
+    except TypeError:
+        return None

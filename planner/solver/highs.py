@@ -1,0 +1,143 @@
+"""Solves a program with HiGHS: its relaxation first, and the ILP only if that is fractional."""
+
+import threading
+from typing import Any
+
+import highspy
+import numpy as np
+
+from planner.solver.arrays import Floats, Ints
+from planner.solver.clock import Clock
+from planner.solver.program import Outcome, Program, Request, worst_steps
+
+_INFEASIBLE = (
+    highspy.HighsModelStatus.kInfeasible,
+    highspy.HighsModelStatus.kUnboundedOrInfeasible,
+)
+_OPTIMAL = highspy.HighsModelStatus.kOptimal
+_NOTHING = np.zeros(0)
+
+
+def run_highs(program: Program, request: Request, stop: threading.Event) -> Outcome:
+    """Runs until the request is met, its seconds are over, or `stop` is set."""
+    session = _Session(program, request, stop)
+    relaxed = session.relax()
+    if request.relax or not len(relaxed.values):
+        return relaxed
+    integral = np.abs(relaxed.values - np.rint(relaxed.values)).max() < 1e-7
+    if integral and program.memory.fits(program.choices(relaxed.values)):
+        return relaxed
+    return session.branch(relaxed)
+
+
+class _Session:
+    def __init__(self, program: Program, request: Request, stop: threading.Event) -> None:
+        self.program, self.request, self.stop = program, request, stop
+        self.clock = Clock(request.seconds)
+        self.steps = np.zeros(0, np.int64)
+        self.units = self.upper = _NOTHING
+        self.highs = highs = highspy.Highs()
+        self.set(output_flag=False, presolve="off")
+        matrix, sides, count = program.matrix, program.right_side, len(program.costs)
+        highs.addRows(len(sides), sides, sides, 0, np.zeros(len(sides), np.int32), [], [])
+        highs.addCols(
+            count,
+            program.costs,
+            np.zeros(count),
+            np.ones(count),
+            matrix.nnz,
+            matrix.indptr[:-1],
+            matrix.indices,
+            matrix.data,
+        )
+        self.add_steps(program.steps)
+
+    def set(self, **options: Any) -> None:
+        for name, value in options.items():
+            self.highs.setOptionValue(name, value)
+
+    def add_steps(self, steps: Ints) -> None:
+        if not len(steps):
+            return
+        rows, upper, units = self.program.memory_rows(steps)
+        lower = np.full(len(steps), -np.inf)
+        self.highs.addRows(
+            len(steps), lower, upper, rows.nnz, rows.indptr[:-1], rows.indices, rows.data
+        )
+        self.steps = np.concatenate([self.steps, steps])
+        self.units = np.concatenate([self.units, units])
+        self.upper = np.concatenate([self.upper, upper])
+
+    def run(self, spent: float) -> Any:
+        self.set(time_limit=spent + max(self.clock.left, 0.0))
+        self.highs.run()
+        return self.highs.getModelStatus()
+
+    def values(self) -> Floats:
+        return np.array(self.highs.getSolution().col_value[: self.program.num_slots])
+
+    def relax(self) -> Outcome:
+        bound, prices = -np.inf, np.zeros(len(self.program.memory.room))
+        while not self.stop.is_set():
+            # The simplex counts its time limit from the first run, and the ILP from the latest.
+            status = self.run(self.highs.getRunTime())
+            if status in _INFEASIBLE:
+                return Outcome(_NOTHING, np.inf, prices, True)
+            if status != _OPTIMAL:
+                break
+            bound, values = self.highs.getObjectiveValue(), self.values()
+            broken = self.program.broken_steps(values, self.steps)
+            if not len(broken):
+                duals = np.array(self.highs.getSolution().row_dual[self.program.matrix.shape[0] :])
+                prices[self.steps] = np.maximum(-duals, 0) / self.units
+                return Outcome(values, bound, prices, True)
+            self.add_steps(broken)
+        return Outcome(_NOTHING, bound, prices, False)
+
+    def branch(self, relaxed: Outcome) -> Outcome:
+        program, highs, bound = self.program, self.highs, relaxed.bound
+        if len(program.start):
+            self.fix_by_reduced_cost(float(program.costs @ program.start) - bound)
+        slots = np.arange(program.num_slots, dtype=np.int32)
+        highs.changeColsIntegrality(len(slots), slots, np.ones(len(slots), np.uint8))
+        self.set(
+            presolve="on",
+            mip_rel_gap=0.0,
+            mip_abs_gap=self.request.gap,
+            mip_max_nodes=self.request.branches,
+            mip_heuristic_run_feasibility_jump=False,
+        )
+        highs.cbMipInterrupt.subscribe(lambda event: event.interrupt(self.stop.is_set()))
+        exact, margin = True, 1e-6
+        while not self.stop.is_set():
+            highs.clearSolver()
+            if len(program.start) and exact:
+                columns = np.arange(len(program.start), dtype=np.int32)
+                highs.setSolution(len(columns), columns, program.start)
+            status = self.run(0.0)
+            if status in _INFEASIBLE and exact and not len(program.start):
+                return Outcome(_NOTHING, np.inf, relaxed.prices, True)
+            if exact and status not in _INFEASIBLE:
+                bound = max(bound, highs.getInfo().mip_dual_bound)
+            if not highs.getSolution().value_valid or status in _INFEASIBLE:
+                break
+            values = self.values()
+            excess = program.memory.excess(program.choices(values))
+            if excess.max(initial=0) <= 0:
+                return Outcome(values, bound, relaxed.prices, status == _OPTIMAL)
+            if len(broken := worst_steps(excess, self.steps)):
+                self.add_steps(broken)
+            else:
+                # Over by less than HiGHS's tolerance. Tighter rows no longer prove a bound.
+                exact, margin = False, margin * 10
+                for row in np.flatnonzero(excess[self.steps] > 0).tolist():
+                    self.upper[row] -= max(margin, excess[self.steps[row]] / self.units[row])
+                    highs.changeRowBounds(program.matrix.shape[0] + row, -np.inf, self.upper[row])
+        return Outcome(_NOTHING, bound, relaxed.prices, False)
+
+    def fix_by_reduced_cost(self, gap: float) -> None:
+        """Fixes at zero each column that would cost more than the known solution does."""
+        reduced = np.array(self.highs.getSolution().col_dual)
+        columns = np.flatnonzero((reduced > gap + 1e-4) & (self.program.start == 0))
+        zeros = np.zeros(len(columns))
+        self.highs.changeColsBounds(len(columns), columns.astype(np.int32), zeros, zeros)

@@ -1,0 +1,80 @@
+"""The memory rows of a model, as a linear map from choices to bytes at each step."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from planner.solver.arrays import Floats, Ints, offsets_of, ranges, segment_min, sum_by
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """Usage `u` holds one of its `sizes`, picked by `node[u]`, over steps `start[u]:end[u]`.
+
+    The usages at step `t` may add up to `room[t]`. Sizes are flat, with `offsets` for each usage.
+    """
+
+    node: Ints
+    start: Ints
+    end: Ints
+    offsets: Ints
+    sizes: Ints
+    room: Ints
+
+    @cached_property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    def total(self, amounts: Any) -> Any:
+        """Returns the bytes held at each step, given the bytes of each usage."""
+        changes = np.zeros(len(self.room) + 1, amounts.dtype)
+        np.add.at(changes, self.start, amounts)
+        np.subtract.at(changes, self.end, amounts)
+        return np.cumsum(changes[:-1])
+
+    def held(self, choices: Ints) -> Ints:
+        """Returns the bytes of each usage under an answer."""
+        return self.sizes[self.offsets[:-1] + choices[self.node]]
+
+    def excess(self, choices: Ints) -> Ints:
+        """Returns by how many bytes an answer is over the room at each step, exactly."""
+        return (self.total(self.held(choices)) - self.room).astype(np.int64)
+
+    def fits(self, choices: Ints) -> bool:
+        return not len(self.room) or bool(self.excess(choices).max() <= 0)
+
+    def slots(self, node_offsets: Ints) -> Ints:
+        """Returns, for each size, the flat index of the choice that holds it."""
+        return ranges(node_offsets[self.node], self.lengths)
+
+    def charges(self, prices: Floats, slots: Ints, length: int) -> Floats:
+        """Returns what each choice pays when a byte at step `t` costs `prices[t]`."""
+        before = np.concatenate([[0.0], np.cumsum(prices)])
+        rates = before[self.end] - before[self.start]
+        return sum_by(slots, np.repeat(rates, self.lengths) * self.sizes, length)
+
+    def simplified(self) -> "Memory":
+        """Returns equivalent rows, without what no answer can change or overfill.
+
+        Each usage's least size moves into the room, steps that cannot overflow go, and
+        neighbouring steps with the same usages become one.
+        """
+        least = segment_min(self.sizes, self.offsets)
+        spread = np.maximum.reduceat(self.sizes, self.offsets[:-1]) - least
+        room = self.room - self.total(least)
+        steps = np.flatnonzero(self.total(spread) > room)
+        start, end = np.searchsorted(steps, self.start), np.searchsorted(steps, self.end)
+        kept = np.flatnonzero((spread > 0) & (start < end))
+        start, end, lengths = start[kept], end[kept], self.lengths[kept]
+        cuts = np.unique(np.concatenate([[0], start, end]))
+        cuts = cuts[cuts < len(steps)]
+        return Memory(
+            self.node[kept],
+            np.searchsorted(cuts, start),
+            np.searchsorted(cuts, end),
+            offsets_of(lengths),
+            self.sizes[ranges(self.offsets[kept], lengths)] - np.repeat(least[kept], lengths),
+            np.minimum.reduceat(room[steps], cuts).astype(np.int64),
+        )

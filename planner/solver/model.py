@@ -1,0 +1,174 @@
+"""A problem as flat arrays, which is the form that every stage of the solver works on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from planner.errors import PlannerError
+from planner.solver.arrays import Floats, Interner, Ints, Mask, join, offsets_of, ranges
+from planner.solver.memory import Memory
+from planner.solver.problem import Problem
+
+MAX_BYTES = 2**62
+"""The sizes of all usages together must stay below this, so that sums fit 64 bits."""
+
+
+class Cells(NamedTuple):
+    """Allowed entries of edge tables, by edge and then by row, with their two slots."""
+
+    edge: Ints
+    row: Ints
+    column: Ints
+    cost: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Node `i` owns the slots `offsets[i]:offsets[i + 1]` of `costs`, one for each choice.
+
+    Edge `e` joins two different nodes, `first[e]` and `second[e]`, and pays `tables[table[e]]`.
+    """
+
+    offsets: Ints
+    costs: Floats
+    first: Ints
+    second: Ints
+    table: Ints
+    tables: list[Floats]
+    memory: Memory
+    constant: float = 0.0
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.offsets) - 1
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """The number of choices of each node."""
+        return np.diff(self.offsets)
+
+    @cached_property
+    def owner(self) -> Ints:
+        """The node of each slot."""
+        return np.repeat(np.arange(self.num_nodes), self.sizes)
+
+    @cached_property
+    def pool(self) -> Floats:
+        """Every distinct table, flattened."""
+        return join(self.tables, np.float64)
+
+    @cached_property
+    def base(self) -> Ints:
+        """Where each edge's table starts in `pool`."""
+        return offsets_of([table.size for table in self.tables])[self.table]
+
+    @cached_property
+    def memory_slots(self) -> Ints:
+        return self.memory.slots(self.offsets)
+
+    @cached_property
+    def num_cells(self) -> int:
+        """The number of allowed table entries over all edges, which is about the ILP's size."""
+        allowed = np.array([np.isfinite(table).sum() for table in self.tables], np.int64)
+        return int(allowed[self.table].sum())
+
+    def entries(self, edges: Any, rows: Ints, columns: Ints) -> Floats:
+        """Looks up one entry in the table of each of `edges`."""
+        return self.pool[self.base[edges] + rows * self.sizes[self.second[edges]] + columns]
+
+    def edge_costs(self, choices: Ints) -> Floats:
+        return self.entries(slice(None), choices[self.first], choices[self.second])
+
+    def cost(self, choices: Ints) -> float:
+        nodes = self.costs[self.offsets[:-1] + choices].sum()
+        return float(self.constant + nodes + self.edge_costs(choices).sum())
+
+    def charges(self, prices: Floats) -> Floats:
+        """Returns what each slot pays for its memory at the given price for each step."""
+        return self.memory.charges(prices, self.memory_slots, len(self.costs))
+
+    def mask(self, *answers: Ints) -> Mask:
+        """Marks the slots that any of the answers takes."""
+        taken = np.zeros(len(self.costs), bool)
+        for choices in answers:
+            taken[self.offsets[:-1] + choices] = True
+        return taken
+
+    def cells(self, keep: Mask, edges: Ints | None = None) -> Cells:
+        """Lists the allowed entries between kept slots, for `edges` or for all."""
+        if edges is None:
+            edges = np.arange(len(self.first))
+        slots = np.flatnonzero(keep)
+        starts = np.searchsorted(slots, self.offsets)
+        counts = np.diff(starts)
+        first = self.first[edges]
+        edge = np.repeat(edges, counts[first])
+        row = slots[ranges(starts[first], counts[first])]
+        second = self.second[edge]
+        widths = counts[second]
+        column = slots[ranges(starts[second], widths)]
+        origin = self.base[edge] + (row - self.offsets[self.first[edge]]) * self.sizes[second]
+        cost = self.pool[np.repeat(origin - self.offsets[second], widths) + column]
+        allowed = np.flatnonzero(cost < np.inf)
+        edge, row = np.repeat(edge, widths)[allowed], np.repeat(row, widths)[allowed]
+        return Cells(edge, row, column[allowed], cost[allowed])
+
+
+def build_model(problem: Problem, limit: int | None) -> Model:
+    """Checks a problem and flattens it, with `limit` in place of its own."""
+    sizes = [len(costs) for costs in problem.costs]
+    if 0 in sizes:
+        raise PlannerError(f"Node {sizes.index(0)} has no choices. Give every node at least one.")
+    offsets = offsets_of(sizes)
+    costs = join(problem.costs, np.float64)
+    if not (costs >= 0).all():
+        node = np.searchsorted(offsets, np.argmin(costs >= 0), "right") - 1
+        raise PlannerError(f"Node {node} has a negative or NaN cost. Use inf to forbid a choice.")
+    tables = Interner()
+    edges = []
+    for index, (first, second, table) in enumerate(problem.edges):
+        if not (0 <= first < len(sizes) and 0 <= second < len(sizes)):
+            raise PlannerError(
+                f"Edge {index} joins nodes {first} and {second}, but there are {len(sizes)} nodes."
+            )
+        if table.shape != (sizes[first], sizes[second]):
+            raise PlannerError(
+                f"Edge {index} has costs of shape {table.shape}, but its nodes have "
+                f"{sizes[first]} and {sizes[second]} choices."
+            )
+        known = len(tables.arrays)
+        number = tables.number(table)
+        if number == known and not (table >= 0).all():
+            raise PlannerError(f"Edge {index} has a negative or NaN cost. Use inf to forbid.")
+        if first == second:
+            costs[offsets[first] : offsets[first + 1]] += table.diagonal()
+        else:
+            edges.append((first, second, number))
+    firsts, seconds, numbers = np.array(edges, np.int64).reshape(-1, 3).T.copy()
+    arrays = [np.asarray(table, np.float64) for table in tables.arrays]
+    memory = _build_memory(problem, sizes, limit)
+    return Model(offsets, costs, firsts, seconds, numbers, arrays, memory)
+
+
+def _build_memory(problem: Problem, sizes: list[int], limit: int | None) -> Memory:
+    for index, usage in enumerate(problem.usages):
+        if not 0 <= usage.node < len(sizes) or len(usage.sizes) != sizes[usage.node]:
+            raise PlannerError(
+                f"Usage {index} has {len(usage.sizes)} sizes for node {usage.node}. "
+                "Name a node that exists, and give one size for each of its choices."
+            )
+    usages = [] if limit is None else [u for u in problem.usages if u.start < u.end]
+    node, start, end = np.array([u[:3] for u in usages], np.int64).reshape(-1, 3).T.copy()
+    offsets = offsets_of([len(u.sizes) for u in usages])
+    flat = join([u.sizes for u in usages], np.int64)
+    if (flat < 0).any() or np.maximum.reduceat(flat, offsets[:-1]).sum(dtype=float) >= MAX_BYTES:
+        raise PlannerError("Usages must not be negative, and must add up to less than 2**62.")
+    times = np.unique(np.concatenate([start, end]))
+    room = np.full(
+        max(len(times), 1), max(-1, min(MAX_BYTES if limit is None else limit, MAX_BYTES))
+    )
+    return Memory(
+        node, np.searchsorted(times, start), np.searchsorted(times, end), offsets, flat, room
+    )

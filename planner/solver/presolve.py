@@ -1,0 +1,284 @@
+"""Exact reductions: the smaller model has the same optimum, and its answers map back.
+
+- Choices that are forbidden, have no allowed partner, or are dominated go.
+- A node whose choice a neighbour's determines is merged into that neighbour.
+- A node with at most two neighbours, whose memory does not vary, is minimised out.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.solver.algebra import Algebra
+from planner.solver.arrays import Floats, Ints, join, offsets_of
+from planner.solver.clock import Clock
+from planner.solver.memory import Memory
+from planner.solver.model import Model
+from planner.solver.problem import Infeasible
+
+_MAX_BRIDGE_WORK = 30_000_000
+"""The most additions spent on minimising out one node."""
+_FREE_GROWTH = 256
+"""A reduction may always add this many table entries."""
+_GARBAGE = 8_000_000
+"""Array elements that may pile up before unused arrays are freed."""
+
+
+class _Narrowed(NamedTuple):
+    node: int
+    kept: Ints
+    position: Ints
+
+
+class _Merged(NamedTuple):
+    node: int
+    into: int
+    choice: Ints
+
+
+class _Eliminated(NamedTuple):
+    node: int
+    costs: Floats
+    tables: list[tuple[int, Floats]]
+
+
+_Step = _Narrowed | _Merged | _Eliminated
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """A smaller `model`, whose node `i` was node `nodes[i]` of the original's `num_nodes`."""
+
+    model: Model
+    nodes: Ints
+    num_nodes: int
+    steps: list[_Step]
+
+    def expand(self, choices: Ints) -> Ints:
+        """Returns the original's answer of the same cost and memory."""
+        spread = np.zeros(self.num_nodes, np.int64)
+        spread[self.nodes] = choices
+        full = spread.tolist()
+        for step in reversed(self.steps):
+            if isinstance(step, _Narrowed):
+                full[step.node] = step.kept[full[step.node]]
+            elif isinstance(step, _Merged):
+                full[step.node] = step.choice[full[step.into]]
+            else:
+                costs = step.costs
+                for other, table in step.tables:
+                    costs = costs + table[:, full[other]]
+                full[step.node] = int(costs.argmin())
+        return np.array(full, np.int64)
+
+    def project(self, choices: Ints) -> Ints:
+        """Maps a valid answer of the original to one of `model` that is at least as good."""
+        full = choices.tolist()
+        for step in self.steps:
+            if isinstance(step, _Narrowed):
+                full[step.node] = step.position[full[step.node]]
+        return np.array(full, np.int64)[self.nodes]
+
+
+def presolve(model: Model, clock: Clock) -> Reduction:
+    """Reduces until nothing changes or time is up. Raises `Infeasible` if that becomes plain."""
+    graph = _Graph(model)
+    while graph.dirty and clock.left > 0:
+        batch, graph.dirty = sorted(graph.dirty), set()
+        for node in batch:
+            if node in graph.costs and clock.left > 0:
+                graph.dirty.discard(node)
+                graph.visit(node)
+        graph.collect_garbage()
+    return graph.reduction()
+
+
+class _Graph:
+    """A model that can be edited. Vectors and tables are numbers in an `Algebra`."""
+
+    def __init__(self, model: Model) -> None:
+        self.algebra = algebra = Algebra()
+        self.arrays = algebra.arrays
+        self.num_nodes = model.num_nodes
+        self.constant = model.constant
+        self.steps: list[_Step] = []
+        self.collected = 0
+        self.dirty = set(range(model.num_nodes))
+        bounds = model.offsets.tolist()
+        self.costs = {
+            node: algebra.add(model.costs[bounds[node] : bounds[node + 1]])
+            for node in range(model.num_nodes)
+        }
+        # `edges[i][j]` has a row for each choice of `i`.
+        self.edges: list[dict[int, int]] = [{} for _ in range(model.num_nodes)]
+        tables = [algebra.add(table) for table in model.tables]
+        ends = zip(model.first.tolist(), model.second.tolist(), model.table.tolist(), strict=True)
+        for first, second, table in ends:
+            self.connect(first, second, tables[table])
+        memory = model.memory.simplified()
+        self.room = memory.room
+        self.usages: list[dict[tuple[int, int], int]] = [{} for _ in range(model.num_nodes)]
+        bounds = memory.offsets.tolist()
+        spans = zip(memory.start.tolist(), memory.end.tolist(), strict=True)
+        for u, (node, span) in enumerate(zip(memory.node.tolist(), spans, strict=True)):
+            self.hold(node, span, algebra.add(memory.sizes[bounds[u] : bounds[u + 1]]))
+
+    def size(self, node: int) -> int:
+        return len(self.arrays[self.costs[node]])
+
+    def connect(self, first: int, second: int, table: int) -> None:
+        if second in self.edges[first]:
+            table = self.algebra.plus(self.edges[first][second], table)
+        self.edges[first][second] = table
+        self.edges[second][first] = self.algebra.transpose(table)
+        self.dirty.update((first, second))
+
+    def disconnect(self, first: int, second: int) -> int:
+        self.dirty.update((first, second))
+        del self.edges[second][first]
+        return self.edges[first].pop(second)
+
+    def charge(self, node: int, costs: int) -> None:
+        self.costs[node] = self.algebra.plus(self.costs[node], costs)
+
+    def hold(self, node: int, span: tuple[int, int], sizes: int) -> None:
+        usages = self.usages[node]
+        usages[span] = self.algebra.plus(usages[span], sizes) if span in usages else sizes
+
+    def visit(self, node: int) -> None:
+        if self.eliminate(node):
+            return
+        for other in list(self.edges[node]):
+            table = self.edges[node].get(other)
+            if table is None:
+                continue
+            if (costs := self.algebra.row_costs(table)) is not None:
+                self.disconnect(node, other)
+                self.charge(node, costs)
+            elif (function := self.algebra.function(table)) and self.worth_merging(other, node):
+                self.merge(other, node, *function)
+        self.narrow(node)
+
+    def narrow(self, node: int) -> None:
+        algebra, edges, usages = self.algebra, self.edges[node], self.usages[node]
+        found = algebra.survivors(
+            self.costs[node], tuple(sorted(edges.values())), tuple(sorted(set(usages.values())))
+        )
+        if found is None:
+            return
+        kept, position = found
+        if not len(self.arrays[kept]):
+            raise Infeasible("The problem is infeasible: every answer takes a forbidden choice.")
+        self.steps.append(_Narrowed(node, self.arrays[kept], self.arrays[position]))
+        self.costs[node] = algebra.rows(self.costs[node], kept)
+        for other, table in edges.items():
+            edges[other] = algebra.rows(table, kept)
+            self.edges[other][node] = algebra.transpose(edges[other])
+        for span, sizes in usages.items():
+            usages[span] = algebra.rows(sizes, kept)
+        self.dirty.add(node)
+        self.dirty.update(edges)
+
+    def worth_merging(self, node: int, into: int) -> bool:
+        """Says whether the tables stay small. Of two equals, the better connected one stays."""
+        extra = self.size(into) - self.size(node)
+        if extra == 0 and len(self.edges[node]) > len(self.edges[into]):
+            mutual = self.algebra.function(self.edges[node][into]) is not None
+            if mutual:
+                self.dirty.add(node)
+            return not mutual
+        if extra <= self.size(node):
+            return True
+        columns = sum(self.size(o) for o in self.edges[node] if o not in self.edges[into])
+        return extra * (columns - self.size(into)) <= _FREE_GROWTH
+
+    def merge(self, node: int, into: int, choice: int, costs: int) -> None:
+        rows = self.algebra.rows
+        self.steps.append(_Merged(node, into, self.arrays[choice]))
+        self.disconnect(node, into)
+        self.charge(into, costs)
+        self.charge(into, rows(self.costs.pop(node), choice))
+        for other in list(self.edges[node]):
+            self.connect(into, other, rows(self.disconnect(node, other), choice))
+        for span, sizes in self.usages[node].items():
+            self.hold(into, span, rows(sizes, choice))
+        self.usages[node] = {}
+
+    def eliminate(self, node: int) -> bool:
+        algebra, edges, size = self.algebra, self.edges[node], self.size(node)
+        if size > 1 and (len(edges) > 2 or any(map(algebra.varies, self.usages[node].values()))):
+            return False
+        bridged = size > 1 and len(edges) == 2
+        if bridged:
+            left, right = edges
+            area = self.size(left) * self.size(right)
+            growth = area - 2 * size * (self.size(left) + self.size(right))
+            if area * size > _MAX_BRIDGE_WORK or (
+                growth > _FREE_GROWTH and right not in self.edges[left]
+            ):
+                return False
+        costs = self.costs.pop(node)
+        tables = [(other, self.disconnect(node, other)) for other in list(edges)]
+        if size > 1:
+            arrays = [(other, self.arrays[table]) for other, table in tables]
+            self.steps.append(_Eliminated(node, self.arrays[costs], arrays))
+        if bridged:
+            self.connect(left, right, algebra.bridge(costs, tables[0][1], tables[1][1]))
+        elif size > 1 and tables:
+            self.charge(tables[0][0], algebra.message(costs, tables[0][1]))
+        else:
+            self.constant += float(self.arrays[costs].min())
+            for other, table in tables:
+                self.charge(other, algebra.message(algebra.add(np.zeros(1)), table))
+        return True
+
+    def collect_garbage(self) -> None:
+        if self.algebra.elements > 2 * self.collected + _GARBAGE:
+            live = [*self.costs.values()]
+            for edges, usages in zip(self.edges, self.usages, strict=True):
+                live += [*edges.values(), *usages.values()]
+            self.algebra.keep_only(live)
+            self.collected = self.algebra.elements
+
+    def reduction(self) -> Reduction:
+        if self.constant == np.inf:
+            raise Infeasible("The problem is infeasible: every answer takes a forbidden choice.")
+        index = {node: i for i, node in enumerate(self.costs)}
+        costs = [self.arrays[number] for number in self.costs.values()]
+        tables: dict[int, int] = {}
+        edges = [
+            (index[node], index[other], tables.setdefault(table, len(tables)))
+            for node in index
+            for other, table in self.edges[node].items()
+            if node < other
+        ]
+        first, second, table = np.array(edges, np.int64).reshape(-1, 3).T.copy()
+        model = Model(
+            offsets_of([len(vector) for vector in costs]),
+            join(costs, np.float64),
+            first,
+            second,
+            table,
+            [np.ascontiguousarray(self.arrays[number]) for number in tables],
+            self.memory(index),
+            self.constant,
+        )
+        return Reduction(model, np.array(list(index), np.int64), self.num_nodes, self.steps)
+
+    def memory(self, index: dict[int, int]) -> Memory:
+        # The usages of eliminated nodes do not vary, so `simplified` moves them into the room.
+        spans, sizes = [], []
+        for node, usages in enumerate(self.usages):
+            for span, number in usages.items():
+                spans.append((index.get(node, -1), *span))
+                sizes.append(self.arrays[number])
+        nodes, start, end = np.array(spans, np.int64).reshape(-1, 3).T
+        offsets = offsets_of([len(vector) for vector in sizes])
+        memory = Memory(nodes, start, end, offsets, join(sizes, np.int64), self.room).simplified()
+        if (memory.room < 0).any():
+            raise Infeasible(
+                "The problem is infeasible: even the smallest choices need "
+                f"{-int(memory.room.min())} bytes more than the limit."
+            )
+        return memory
