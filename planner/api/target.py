@@ -1,16 +1,25 @@
 """Settles what a search is for: the mesh, the hardware behind it, and its backend."""
 
-from collections.abc import Iterable, Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, Mesh
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from planner.backend.optimization import DEFERRED_REDUCTION, REDUCE_SCATTER, Optimization
+from planner.api import lookup
+from planner.api.cluster import Cluster
+from planner.backend import registry
+from planner.backend.contract import Backend
+from planner.backend.generic import guessed_profile
+from planner.backend.optimization import KNOWN, REDUCE_SCATTER, Optimization
+from planner.errors import PlannerError
+from planner.hardware import fields
 from planner.hardware.costs import CostModel
-from planner.hardware.profile import Profile
-from planner.hardware.topology import Span, Topology
+from planner.hardware.profile import Link, Profile
+from planner.hardware.topology import Level, Request, Span, Topology
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +31,14 @@ class Target:
     profile: Profile
     costs: CostModel
     optimizations: Mapping[str, Optimization]
-    """Those in use, by name."""
+    """Those that the search may use, by name."""
+    backend: Backend
+    """The backend that prices the plan."""
+    topology: Topology
+    compiler: Backend
+    """The backend that compiles: another one, if the plan is for other devices than the mesh's."""
+    compile_with: tuple[Optimization, ...]
+    """What the compile hook is given."""
 
     @property
     def platform(self) -> str:
@@ -31,12 +47,15 @@ class Target:
 
     def device_mesh(self) -> Mesh:
         """The user's mesh if it has devices; else the same axes on compile-only devices."""
-        assert isinstance(self.mesh, Mesh)
-        return self.mesh
+        if isinstance(self.mesh, Mesh):
+            return self.mesh
+        grid = np.array(self.compiler.devices(self.topology), object).reshape(self.topology.grid)
+        devices = grid[tuple(np.transpose(self.topology.places))].reshape(self.mesh.axis_sizes)
+        return Mesh(devices, self.mesh.axis_names, axis_types=self.mesh.axis_types)
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         """Runs the backend's hook, with the user's compiler options last."""
-        return lowered.compile()
+        return self.compiler.compile(lowered, self.compile_with)
 
 
 def resolve(
@@ -48,7 +67,191 @@ def resolve(
     compiler_options: Mapping[str, Any] | None = None,
 ) -> Target:
     """Checks these arguments of `search`, and fills in their defaults."""
-    axes = {name: (Span(size, profile.axes[name]),) for name, size in mesh.shape.items()}
-    offered = [Optimization(REDUCE_SCATTER, explicit=True), Optimization(DEFERRED_REDUCTION)]
-    used = {each.name: each for each in offered if each.name not in disable}
-    return Target(mesh, profile, CostModel(Topology(profile, axes)), used)
+    chosen = None if backend is None else registry.find_backend(backend)
+    given = None if profile is None else lookup.find_profile(profile, chosen)
+    if isinstance(mesh, Cluster):
+        pricer, topology = _on_cluster(mesh, chosen, given)
+        mesh, compiler = mesh._mesh(), pricer
+    elif isinstance(_checked(mesh), Mesh):
+        pricer, topology, compiler = _on_devices(mesh, chosen, given)
+    else:
+        pricer, topology, compiler = _on_abstract_mesh(mesh, chosen, given)
+
+    plain = bool(topology.profile.axes)
+    rules = registry.GENERIC if plain else pricer
+    offered = {each.name: each for each in rules.optimizations(topology)}
+    hooks = offered if compiler is rules else _by_name(compiler, mesh, topology)
+    off = _disabled(disable, [*KNOWN, *offered, *hooks])
+    used = {name: each for name, each in offered.items() if name not in off}
+    if REDUCE_SCATTER in used and hooks is not offered:
+        used[REDUCE_SCATTER] = dataclasses.replace(used[REDUCE_SCATTER], explicit=True)
+    return Target(
+        mesh=mesh,
+        profile=topology.profile,
+        costs=rules.cost_model(topology),
+        optimizations=used,
+        backend=pricer,
+        topology=topology,
+        compiler=compiler,
+        compile_with=_for_hook(hooks, off, compiler_options),
+    )
+
+
+def _checked(mesh: Any) -> Mesh | AbstractMesh:
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise PlannerError(
+            "mesh must be a jax.sharding.Mesh, an AbstractMesh or a planner.Cluster, not "
+            f"{type(mesh).__name__}. Make one with jax.make_mesh((jax.device_count(),), ('x',))."
+        )
+    if not mesh.axis_names:
+        raise PlannerError("The mesh has no axes. Make one with jax.make_mesh((1,), ('x',)).")
+    types = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
+    if manual := [name for name, kind in types.items() if kind == AxisType.Manual]:
+        raise PlannerError(
+            f"The mesh axes {manual} are Manual, so there is nothing to plan on them. Give search "
+            "a mesh with Auto or Explicit axes, and call shard_map inside the function."
+        )
+    return mesh
+
+
+def _on_cluster(
+    cluster: Cluster, chosen: Backend | None, given: Profile | None
+) -> tuple[Backend, Topology]:
+    shape = cluster._mesh().shape
+    if given is not None and given != cluster._profile:
+        raise PlannerError(
+            f"{cluster!r} has a profile already, and `profile` is another one. "
+            "Give the profile to Cluster instead."
+        )
+    if chosen is None:
+        return cluster._backend, cluster._topology.with_mesh(shape)
+    return chosen, chosen.topology(cluster._profile, cluster._request).with_mesh(shape)
+
+
+def _on_abstract_mesh(
+    mesh: AbstractMesh, chosen: Backend | None, given: Profile | None
+) -> tuple[Backend, Topology, Backend]:
+    if given is None:
+        names = sorted({profile.name for _, profile in registry.installed_profiles()})
+        raise PlannerError(
+            "An AbstractMesh has no devices to tell the hardware from. Pass `profile`: a path, "
+            f"Profile.from_axes(...), or a name. {fields.choices('', names)}"
+        )
+    local = jax.devices()[0] if given.platform is None else None
+    pricer = chosen or lookup.backend_for(given, local)
+    compiler = pricer if local is None else _compiler(pricer, given, local)
+    return pricer, _laid(pricer, given, mesh, Request(num_devices=mesh.size)), compiler
+
+
+def _on_devices(
+    mesh: Mesh, chosen: Backend | None, given: Profile | None
+) -> tuple[Backend, Topology, Backend]:
+    devices = list(mesh.devices.flat)
+    if given is None:
+        compiler = chosen or registry.backend_of(devices[0])
+        pricer, profile = _detected(compiler, devices, warn=chosen is not registry.GENERIC)
+        return pricer, _laid(pricer, profile, mesh, devices), compiler
+    pricer = chosen or lookup.backend_for(given, devices[0])
+    own = _serves(pricer, given, devices[0])
+    where = devices if own else Request(num_devices=mesh.size)
+    return pricer, _laid(pricer, given, mesh, where), _compiler(pricer, given, devices[0])
+
+
+def _detected(backend: Backend, devices: Sequence[Any], *, warn: bool) -> tuple[Backend, Profile]:
+    """The devices' profile and who prices by it. Unknown devices get a guess and a warning."""
+    if profile := backend.profile_for(devices):
+        return backend, profile
+    guess, device = guessed_profile(devices), devices[0]
+    known = [profile.name for profile in backend.profiles()]
+    if not _serves(backend, guess, device):
+        raise PlannerError(
+            f"The mesh's devices are {device.device_kind!r}, which the backend {backend.name!r} "
+            f"does not know. To plan for its hardware, pass `profile`. {fields.choices('', known)}"
+        )
+    if warn:
+        remedy = (
+            "A backend plugin would price it better: install the one for these devices"
+            if backend is registry.GENERIC
+            else f"The backend {backend.name!r} has only the profiles {known}: pass the nearest"
+        )
+        registry.registry().warn_once(
+            f"The plan for these {device.device_kind!r} devices is priced by guessed figures. "
+            f"{remedy}, or pass profile=planner.Profile.from_axes(...)."
+        )
+    return (registry.GENERIC if known else backend), guess
+
+
+def _serves(backend: Backend, profile: Profile, device: Any) -> bool:
+    """Whether the device is of the hardware that this backend and profile describe."""
+    types = registry.device_types(device)
+    if profile.platform is not None:
+        return profile.platform in types
+    if backend is registry.backend_of(device) or not backend.device_types:
+        return True
+    return any(each in types for each in backend.device_types)
+
+
+def _compiler(pricer: Backend, profile: Profile, device: Any) -> Backend:
+    return pricer if _serves(pricer, profile, device) else registry.backend_of(device)
+
+
+def _laid(
+    backend: Backend, profile: Profile, mesh: Mesh | AbstractMesh, where: Request | Sequence[Any]
+) -> Topology:
+    if not profile.axes:
+        return backend.topology(profile, where).with_mesh(mesh.shape)
+    missing = [name for name, size in mesh.shape.items() if size > 1 and name not in profile.axes]
+    if missing:
+        raise PlannerError(
+            f"The profile has no figures for the mesh axes {missing}, only for "
+            f"{list(profile.axes)}. Add `(seconds a hop, bytes a second)` for each to its axes."
+        )
+    unused = Link("none", 0.0, 1.0)
+    levels = [Level(size, profile.axes.get(name, unused)) for name, size in mesh.shape.items()]
+    axes = {
+        name: (Span(level.size, level.link, i),)
+        for i, (name, level) in enumerate(zip(mesh.shape, levels, strict=True))
+    }
+    places = () if isinstance(mesh, Mesh) else tuple(np.ndindex(*mesh.axis_sizes))
+    return Topology(profile, axes, tuple(levels), places)
+
+
+def _by_name(
+    compiler: Backend, mesh: Mesh | AbstractMesh, topology: Topology
+) -> dict[str, Optimization]:
+    """The optimizations of a backend that compiles a plan which it did not price."""
+    if isinstance(mesh, Mesh):
+        devices = list(mesh.devices.flat)
+        if profile := compiler.profile_for(devices):
+            topology = compiler.topology(profile, devices).with_mesh(mesh.shape)
+    return {each.name: each for each in compiler.optimizations(topology)}
+
+
+def _disabled(disable: Any, valid: Sequence[str]) -> set[str]:
+    if isinstance(disable, str):
+        raise PlannerError(f"disable takes a list of names. Write disable=[{disable!r}].")
+    if not isinstance(disable, Iterable):
+        raise fields.wrong("disable", disable, "a list of optimizations' names")
+    names = list(disable)
+    for name in names:
+        if name not in valid:
+            raise PlannerError(
+                f"disable names {name!r}, which is not an optimization here. "
+                f"{fields.choices(name, dict.fromkeys(valid))}"
+            )
+    return set(names)
+
+
+def _for_hook(
+    offered: Mapping[str, Optimization], off: set[str], compiler_options: Any
+) -> tuple[Optimization, ...]:
+    """Those in use, then what turns off the others, then the user's options."""
+    passed = [each for name, each in offered.items() if name not in off]
+    passed += [
+        Optimization(f"no_{name}", compiler_options=each.disabled_options)
+        for name, each in offered.items()
+        if name in off and each.disabled_options
+    ]
+    if compiler_options is not None and (own := fields.table("compiler_options", compiler_options)):
+        passed.append(Optimization("compiler_options", compiler_options=own))
+    return tuple(passed)

@@ -1,1 +1,23 @@
-"""The plugin contract, the registry of backends, and the reader of compiled modules."""
+"""The plugin contract, the registry of backends, and the reader of compiled modules.
+
+A plugin imports all that it needs from here.
+"""
+
+from planner.backend.contract import Backend
+from planner.backend.optimization import Optimization
+from planner.hardware.collectives import Collective
+from planner.hardware.costs import CostModel
+from planner.hardware.profile import Link
+from planner.hardware.topology import Level, Request, Span, Topology
+
+__all__ = [
+    "Backend",
+    "Collective",
+    "CostModel",
+    "Level",
+    "Link",
+    "Optimization",
+    "Request",
+    "Span",
+    "Topology",
+]

@@ -8,6 +8,7 @@ REDUCE_SCATTER = "reduce_scatter"
 COLLECTIVE_COMBINING = "collective_combining"
 OVERLAP = "overlap"
 DEFERRED_REDUCTION = "deferred_reduction"
+KNOWN = (REDUCE_SCATTER, COLLECTIVE_COMBINING, OVERLAP, DEFERRED_REDUCTION)
 
 
 @dataclass(frozen=True)

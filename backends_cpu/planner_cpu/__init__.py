@@ -1,0 +1,50 @@
+"""The planner's backend for JAX's CPU devices."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from planner.backend import Backend, CostModel, Optimization, Topology
+from planner.hardware.profile import Profile
+from planner_cpu import host
+from planner_cpu.costs import CpuCostModel
+
+__all__ = ["CpuBackend"]
+
+# Left alone, XLA orders operations for concurrency, drops optimization barriers before it does so,
+# and merges all-reduces without a size limit. Each keeps buffers alive that the plan had freed.
+_LOW_MEMORY_SCHEDULE = Optimization(
+    "low_memory_schedule",
+    "Operations run in the order that needs least memory, and the plan's barriers are kept.",
+    compiler_options={
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        "xla_disable_hlo_passes": "cse_barrier_expander,cpu-all-reduce-combiner",
+    },
+)
+
+
+class CpuBackend(Backend):
+    """Virtual devices that share a host's cores and memory."""
+
+    name = "cpu"
+    device_types = ("cpu",)
+
+    def profile_for(self, devices: Sequence[Any]) -> Profile | None:
+        """The measured rates, with this host's cores and an equal share of its memory."""
+        profile = super().profile_for(devices)
+        if profile is None:
+            return None
+        sharing = max(Counter(device.process_index for device in devices).values())
+        memory = host.memory_bytes()
+        return dataclasses.replace(
+            profile,
+            memory_bytes=memory // sharing if memory else profile.memory_bytes,
+            extra={**profile.extra, "cores": host.cores()},
+        )
+
+    def cost_model(self, topology: Topology) -> CostModel:
+        return CpuCostModel(topology)
+
+    def optimizations(self, topology: Topology) -> Sequence[Optimization]:
+        return [*super().optimizations(topology), _LOW_MEMORY_SCHEDULE]

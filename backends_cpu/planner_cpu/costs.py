@@ -1,0 +1,58 @@
+"""Prices virtual devices, which are threads that take turns on one host's cores."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from planner.backend import CostModel, Topology
+from planner.hardware import fields
+
+
+def work(kind: str, group: int, nbytes: float) -> tuple[float, float]:
+    """The rounds in which a group's threads meet, and the bytes that each of them then copies.
+
+    Threads share memory, so each reads and writes the buffer once, even for an all-reduce. A
+    reduce-scatter writes only its shard.
+    """
+    return math.log2(group), nbytes * ((1 + 1 / group) / 2 if kind == "reduce_scatter" else 1)
+
+
+class CpuCostModel(CostModel):
+    """The profile's rates are one core's, and `extra.cores` is how many a host has.
+
+    With more devices than cores, what all devices do at once takes several turns.
+    """
+
+    def __init__(self, topology: Topology) -> None:
+        super().__init__(topology)
+        profile = topology.profile
+        devices = topology.num_devices / topology.num_workers
+        self._speed = 1.0
+        if "cores" in profile.extra:
+            cores = fields.count(f"extra.cores of {profile.name}", profile.extra["cores"])
+            self._speed = cores / devices
+
+    def compute_seconds(
+        self, flops: NDArray[np.float64], nbytes: NDArray[np.float64], dtype: str
+    ) -> NDArray[np.float64]:
+        return super().compute_seconds(flops, nbytes, dtype) / self._speed
+
+    def collective_seconds(self, kind: str, axes: tuple[str, ...], nbytes: float) -> float:
+        """Copies within a process, and the plain model's rings between processes."""
+        spans = self.topology.spans(axes)
+        if not spans or spans[0].link != self.topology.profile.links[0]:
+            return super().collective_seconds(kind, axes, nbytes)
+        link = spans[0].link
+        rounds, copied = work(kind, math.prod(span.size for span in spans), nbytes)
+        return (rounds * link.latency + copied / link.bandwidth) / min(1, self._speed)
+
+    def wire_itemsize(self, kind: str, dtype: Any) -> int:
+        """XLA's CPU collectives take bfloat16 as float32, and narrower floats as float16."""
+        if dtype == jnp.bfloat16:
+            return 4
+        if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating):
+            return 2
+        return super().wire_itemsize(kind, dtype)

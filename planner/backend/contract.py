@@ -1,0 +1,110 @@
+"""What a backend does. The defaults make a working backend for any JAX platform."""
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from planner.backend.optimization import DEFERRED_REDUCTION, REDUCE_SCATTER, Optimization
+from planner.errors import PlannerError
+from planner.hardware import hosts
+from planner.hardware.costs import CostModel
+from planner.hardware.profile import Profile
+from planner.hardware.topology import Request, Topology
+
+API_VERSION = 1
+
+
+class Backend:
+    """Prices and compiles plans for one family of devices.
+
+    Subclass it, set `name` and `device_types`, and override what differs on your hardware.
+    """
+
+    name: str = "generic"
+    device_types: tuple[str, ...] = ()
+    """JAX's names for the platforms whose devices get this backend by default."""
+    api_version: int = API_VERSION
+    """The version of this contract that the backend needs."""
+
+    def profiles(self) -> Sequence[Profile]:
+        """Its hardware: by default, the files `profiles/*.toml` beside the class's module."""
+        for cls in type(self).__mro__:
+            file = getattr(inspect.getmodule(cls), "__file__", None)
+            if file and (paths := sorted(Path(file).parent.glob("profiles/*.toml"))):
+                return [dataclasses.replace(Profile.load(p), backend=self.name) for p in paths]
+        return []
+
+    def profile_for(self, devices: Sequence[Any]) -> Profile | None:
+        """The profile that lists these devices' kind, with the memory that JAX may use on them."""
+        for profile in self.profiles():
+            if devices[0].device_kind in profile.device_kinds:
+                memory = usable_memory(devices) or profile.memory_bytes
+                return dataclasses.replace(profile, memory_bytes=memory)
+        return None
+
+    def topology(self, profile: Profile, where: Request | Sequence[Any]) -> Topology:
+        """The grid of a requested cluster, or of real devices along with their `places`.
+
+        Raises `PlannerError`, with the valid choices, for hardware that does not exist.
+        """
+        if isinstance(where, Request):
+            return hosts.described(profile, where)
+        return hosts.attached(profile, where)
+
+    def cost_model(self, topology: Topology) -> CostModel:
+        """Prices compute, and collectives on the mesh that is laid on `topology`."""
+        return CostModel(topology)
+
+    def optimizations(self, topology: Topology) -> Sequence[Optimization]:
+        """What the compiler really does on this hardware. The default two need nothing of it."""
+        return [
+            Optimization(
+                REDUCE_SCATTER, "Partial sums are reduced straight into shards.", explicit=True
+            ),
+            Optimization(DEFERRED_REDUCTION, "A sum over a loop is reduced once, after it."),
+        ]
+
+    def compile(
+        self, lowered: jax.stages.Lowered, optimizations: Sequence[Optimization]
+    ) -> jax.stages.Compiled:
+        """Compiles the annotated module. Later optimizations' options override earlier ones'."""
+        options = {k: v for each in optimizations for k, v in each.compiler_options.items()}
+        return lowered.compile(compiler_options=options or None)
+
+    def devices(self, topology: Topology) -> Sequence[Any]:
+        """Devices to compile for, attached or compile-only, in the grid's row-major order."""
+        platform, wanted = topology.profile.platform, topology.num_devices
+        try:
+            found = jax.devices(platform)
+        except RuntimeError:
+            found = []
+        if len(found) < wanted:
+            raise PlannerError(
+                f"Compiling this plan takes {wanted} {platform or jax.default_backend()} devices, "
+                f"and JAX has {len(found)} here. Use plan.lower() or plan.export(), which need "
+                "none; or compile where the devices are attached; or plan for a Cluster whose "
+                "backend brings a compiler."
+            )
+        return found[:wanted]
+
+    def __repr__(self) -> str:
+        return f"<planner backend {self.name!r}>"
+
+
+def usable_memory(devices: Sequence[Any]) -> int | None:
+    """The allocator's limit on these devices, where one is attached and reports it."""
+    limits = []
+    for device in devices:
+        try:
+            limits.append(device.memory_stats()["bytes_limit"])
+        except (AttributeError, KeyError, RuntimeError, TypeError):
+            continue
+    if not limits or min(limits) <= 0:
+        return None
+    # Hosts differ by a few megabytes, and must agree on the plan: keep the top seven bits.
+    spare = max(0, min(limits).bit_length() - 7)
+    return int(min(limits)) >> spare << spare

@@ -1,0 +1,119 @@
+"""The topology of devices in hosts, where each kind of link joins groups of the kind before."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from planner.errors import PlannerError
+from planner.hardware import fields
+from planner.hardware.profile import Profile
+from planner.hardware.topology import Level, Request, Topology
+
+
+def described(profile: Profile, request: Request) -> Topology:
+    """Whole hosts, or a part of one. The profile's `extra.resource` names a device to Ray."""
+    for name in ("topology", "num_slices"):
+        if getattr(request, name) is not None:
+            raise PlannerError(
+                f"{profile.name} takes no {name}. Size it with num_hosts or num_devices."
+            )
+    full = _devices_per_host(profile)
+    hosts, devices = request.num_hosts, request.num_devices
+    if devices is None:
+        devices = (hosts or 1) * (full or 1)
+    if hosts is None:
+        hosts = -(-devices // (full or devices))
+    if devices % hosts or devices // hosts > (full or devices):
+        holds = f", which hold up to {full} each" if full else ""
+        raise PlannerError(
+            f"{devices} devices of {profile.name} do not spread evenly over {hosts} hosts{holds}. "
+            "Use a multiple of the hosts, or give num_hosts too."
+        )
+    return _nested(profile, hosts, devices // hosts)
+
+
+def attached(profile: Profile, devices: Sequence[Any]) -> Topology:
+    """Takes each process for a host, or for a part of one if its devices do not fill it.
+
+    Processes that share a host are taken to have consecutive indices.
+    """
+    per_process = Counter(device.process_index for device in devices)
+    rank = {process: i for i, process in enumerate(sorted(per_process))}
+    width = max(per_process.values())
+    seats: Counter[int] = Counter()
+    number = {}
+    for device in sorted(devices, key=lambda device: device.id):
+        number[device.id] = rank[device.process_index] * width + seats[device.process_index]
+        seats[device.process_index] += 1
+    sharing = _processes_per_host(devices, _devices_per_host(profile), width)
+    topology = _nested(profile, -(-len(rank) // sharing), width * sharing)
+    places = tuple(_unravel(number[device.id], topology.grid) for device in devices)
+    return Topology(
+        profile,
+        levels=topology.levels,
+        places=places,
+        num_workers=len(rank),
+        resources_per_worker=_resources(profile, width),
+    )
+
+
+def _processes_per_host(devices: Sequence[Any], full: int | None, width: int) -> int:
+    """Processes on one host drive different hardware, and those on different hosts repeat it."""
+    seats = {getattr(device, "local_hardware_id", None) for device in devices}
+    if full is None or None in seats or len(seats) <= width:
+        return 1
+    return max(1, min(len(seats), full) // width)
+
+
+def _devices_per_host(profile: Profile) -> int | None:
+    if "devices_per_host" in profile.extra:
+        return fields.count(
+            f"extra.devices_per_host of {profile.name}", profile.extra["devices_per_host"]
+        )
+    return profile.links[0].devices if profile.links else None
+
+
+def _nested(profile: Profile, hosts: int, per_host: int) -> Topology:
+    full = max(_devices_per_host(profile) or per_host, per_host)
+    total, joined = hosts * per_host, 1
+    levels = []
+    for i, link in enumerate(profile.links):
+        if link.devices is not None:
+            reach = _reach(link.devices, hosts, per_host, full)
+        else:
+            reach = per_host if i == 0 and len(profile.links) > 1 else total
+        size = math.gcd(total // joined, max(1, reach // joined))
+        levels.append(Level(size, link))
+        joined *= size
+    if joined != total or not levels:
+        raise PlannerError(
+            f"The links of {profile.name} join {joined} of these {total} devices. "
+            "Add an outer link with no `devices` to the profile, or use fewer devices."
+        )
+    return Topology(
+        profile,
+        levels=tuple(reversed(levels)),
+        num_workers=hosts,
+        resources_per_worker=_resources(profile, per_host),
+    )
+
+
+def _reach(limit: int, hosts: int, per_host: int, full: int) -> int:
+    """The most devices in use that links of this reach join, in groups that are all alike."""
+    if limit < full:
+        return _largest_divisor(per_host, limit)
+    return per_host * _largest_divisor(hosts, limit // full)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return next(d for d in range(min(number, limit), 0, -1) if number % d == 0)
+
+
+def _resources(profile: Profile, devices: int) -> dict[str, float]:
+    resource = profile.extra.get("resource")
+    return {str(resource): devices} if resource else {}
+
+
+def _unravel(number: int, grid: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(number // math.prod(grid[i + 1 :]) % size for i, size in enumerate(grid))
