@@ -17,6 +17,7 @@ from planner.backend.generic import guessed_profile
 from planner.backend.optimization import KNOWN, REDUCE_SCATTER, Optimization
 from planner.errors import PlannerError
 from planner.hardware import fields
+from planner.hardware.collectives import Collective
 from planner.hardware.costs import CostModel
 from planner.hardware.profile import Link, Profile
 from planner.hardware.topology import Level, Request, Span, Topology
@@ -56,6 +57,10 @@ class Target:
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         """Runs the backend's hook, with the user's compiler options last."""
         return self.compiler.compile(lowered, self.compile_with)
+
+    def read_collectives(self, compiled: jax.stages.Compiled) -> tuple[Collective, ...]:
+        """What a module that was compiled for `device_mesh()` communicates."""
+        return tuple(self.compiler.collectives(compiled, self.device_mesh()))
 
 
 def resolve(

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
+from planner.backend.compiled import read_collectives
 from planner.backend.optimization import DEFERRED_REDUCTION, REDUCE_SCATTER, Optimization
 from planner.errors import PlannerError
 from planner.hardware import hosts
+from planner.hardware.collectives import Collective
 from planner.hardware.costs import CostModel
 from planner.hardware.profile import Profile
 from planner.hardware.topology import Request, Topology
@@ -90,6 +93,10 @@ class Backend:
                 "backend brings a compiler."
             )
         return found[:wanted]
+
+    def collectives(self, compiled: jax.stages.Compiled, mesh: Mesh) -> Sequence[Collective]:
+        """What the compiled module communicates: by default, read from its HLO text."""
+        return read_collectives(compiled, mesh)
 
     def __repr__(self) -> str:
         return f"<planner backend {self.name!r}>"

@@ -141,9 +141,14 @@ def device_types(device: Any) -> tuple[str, ...]:
     """The names that a device may go by, the likeliest first.
 
     Several vendors share one platform name in JAX, and give their own in the platform's version.
+    Compile-only devices may give neither, and go by the platform of the profile for their kind.
     """
     version = getattr(getattr(device, "client", None), "platform_version", "")
-    return (device.platform, *re.findall(r"[a-z][a-z_]+", version.lower()))
+    names = (device.platform, *re.findall(r"[a-z][a-z_]+", version.lower()))
+    if registry().defaults.keys() & names:
+        return names
+    known = (p for _, p in installed_profiles() if device.device_kind in p.device_kinds)
+    return (*names, *(profile.platform for profile in known if profile.platform))
 
 
 def backend_of(device: Any) -> Backend:
