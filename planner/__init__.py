@@ -20,7 +20,7 @@ _HOMES = {
     "Plan": "api.plan",
     "Planned": "api.planned",
     "PlannerError": "errors",
-    "Profile": "hardware.profile",
+    "Profile": "api.lookup",
     "Rule": "rules.rule",
     "backends": "backend.registry",
     "filter_search": "api.equinox",

@@ -1,0 +1,77 @@
+"""An annotated function with its arguments' and results' layouts, ready to lower on a mesh."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from planner.api.signature import HOST, Abstract, Signature
+from planner.api.target import Target
+from planner.api.tracing import Traced, auto_view, stand_in, under
+from planner.lowering.annotate import Annotated
+
+
+def sharding_on(mesh: Mesh | AbstractMesh, spec: PartitionSpec, array: Abstract) -> NamedSharding:
+    return NamedSharding(mesh, spec, memory_kind=HOST if array.host else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    name: str
+    target: Target
+    signature: Signature
+    traced: Traced
+    annotated: Annotated
+    arguments: Sequence[tuple[Abstract, PartitionSpec]]
+    results: Sequence[tuple[Abstract, PartitionSpec]]
+    donate_argnums: tuple[int, ...]
+    """Counted among the dynamic arguments."""
+    donate_argnames: tuple[str, ...]
+
+    def _jitted(self, mesh: Mesh | AbstractMesh) -> tuple[Any, Any, Any]:
+        """A jitted function with the user's dynamic arguments, and stand-ins for those.
+
+        It works on the Auto view of `mesh`, since Explicit axes take no constraints, and gives its
+        results on `mesh` itself.
+        """
+
+        def planned(*args: Any, **kwargs: Any) -> Any:
+            return self.traced.results.unflatten(self.annotated(*jax.tree.leaves((args, kwargs))))
+
+        planned.__name__ = self.name
+        outs = [sharding_on(mesh, spec, array) for array, spec in self.results]
+        jitted = jax.jit(
+            planned,
+            out_shardings=self.traced.results.unflatten(outs),
+            donate_argnums=self.donate_argnums,
+            donate_argnames=self.donate_argnames,
+            keep_unused=True,
+        )
+        view = auto_view(mesh)
+        arrays = [stand_in(array, view, spec) for array, spec in self.arguments]
+        return jitted, *self.signature.tree.unflatten(arrays)
+
+    def _lower(self, mesh: Mesh | AbstractMesh) -> jax.stages.Lowered:
+        jitted, args, kwargs = self._jitted(mesh)
+        platforms = None if isinstance(mesh, Mesh) else (self.target.platform,)
+        with under(auto_view(mesh)):
+            return jitted.trace(*args, **kwargs).lower(lowering_platforms=platforms)
+
+    @cached_property
+    def lowered(self) -> jax.stages.Lowered:
+        return self._lower(self.target.mesh)
+
+    @cached_property
+    def compiled(self) -> jax.stages.Compiled:
+        mesh = self.target.device_mesh()
+        return self.target.compile(self.lowered if mesh is self.target.mesh else self._lower(mesh))
+
+    def export(self) -> jax.export.Exported:
+        mesh = self.target.mesh
+        jitted, args, kwargs = self._jitted(mesh)
+        platforms = None if isinstance(mesh, Mesh) else [self.target.platform]
+        with under(auto_view(mesh)):
+            return jax.export.export(jitted, platforms=platforms)(*args, **kwargs)

@@ -1,0 +1,304 @@
+"""`search`, and the `Planned` function that it returns."""
+
+import functools
+import operator
+import types
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from planner.api import options as checks
+from planner.api import shardings
+from planner.api import signature as signatures
+from planner.api.options import Options
+from planner.api.pipeline import Job, Pipeline
+from planner.api.plan import Plan
+from planner.api.signature import HOST, Place, Signature, Statics
+from planner.api.target import Target, resolve
+from planner.api.tracing import trace
+from planner.errors import PlannerError, PlannerWarning
+from planner.report.progress import Progress
+from planner.solver import check_solver
+
+_MOST_AXES = 5
+_describe = operator.attrgetter("shape", "dtype", "weak_type", "sharding")
+
+
+def search(
+    fn: Callable[..., Any],
+    mesh: Any,
+    *,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    donate_argnums: int | Sequence[int] = (),
+    donate_argnames: str | Iterable[str] = (),
+    compiler_options: Mapping[str, Any] | None = None,
+    constraints: Iterable[Any] = (),
+    backend: Any = None,
+    profile: Any = None,
+    memory_limit: int | str | None = None,
+    time_limit: float = 60,
+    solver: Any = "highs",
+    disable: Iterable[str] = (),
+) -> "Planned":
+    """Stands where `jax.jit` stood, and finds the shardings for `fn` on `mesh`.
+
+    ```python
+    step = planner.search(train_step, mesh, donate_argnums=0)
+    state, loss = step(state, batch)
+    print(step.plan(state, batch))
+    ```
+
+    Args:
+      fn: A pure function of arrays and pytrees.
+      mesh: A `Mesh`, an `AbstractMesh` with a `profile`, or a `Cluster`.
+      in_shardings, out_shardings: Pytree prefixes as in `jax.jit`. `None` searches that part.
+      static_argnums, static_argnames, donate_argnums, donate_argnames: As in `jax.jit`.
+      compiler_options: XLA options, which override the backend's.
+      constraints: `Pin`, `BatchOn`, `DataParallel`, `Forbid`, `Like` and `IgnoreAnnotations`.
+      backend: A name or a `Backend`. By default the profile's, or else the devices'.
+      profile: A name, a path or a `Profile`. By default the devices'.
+      memory_limit: For one device, in bytes or like "14GiB". By default the profile's memory.
+      time_limit: Seconds after which the best plan so far is taken.
+      solver: "highs", "pulp", or a PuLP solver object.
+      disable: Names of optimizations not to use.
+    """
+    target = resolve(
+        mesh, backend=backend, profile=profile, disable=disable, compiler_options=compiler_options
+    )
+    if sum(size > 1 for size in target.mesh.axis_sizes) > _MOST_AXES:
+        raise PlannerError(
+            f"The mesh {dict(target.mesh.shape)} has more than {_MOST_AXES} axes longer than one. "
+            "Merge axes that run over the same links."
+        )
+    check_solver(solver)
+    parameters = checks.parameters_of(fn)
+    static = checks.selection(parameters, "static", static_argnums, static_argnames)
+    donated = checks.selection(parameters, "donate", donate_argnums, donate_argnames)
+    if both := sorted(static.names & donated.names):
+        raise PlannerError(f"The argument {both[0]} is both static and donated. Make it only one.")
+    named = fn.func if isinstance(fn, functools.partial) else fn
+    options = Options(
+        getattr(named, "__name__", type(named).__name__),
+        *checks.positional_names(parameters),
+        static=static,
+        donated=donated,
+        in_shardings=tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings,
+        out_shardings=out_shardings,
+        constraints=checks.checked_constraints(constraints),
+        memory_limit=(
+            target.profile.memory_bytes
+            if memory_limit is None
+            else checks.parsed_bytes(memory_limit)
+        ),
+        time_limit=checks.checked_time(time_limit),
+        solver=solver,
+    )
+    return Planned(fn, target, options)
+
+
+class _Dispatch(NamedTuple):
+    """How to make a call whose arrays have certain types and layouts."""
+
+    plan: Plan
+    moves: tuple[int, ...]
+    """The arrays that are in another layout than the plan's."""
+
+
+class Planned:
+    """A function that is planned and compiled once for each signature of its arguments."""
+
+    def __init__(self, fn: Callable[..., Any], target: Target, options: Options) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._target, self._options = fn, target, options
+        self._plans: dict[Signature, Plan] = {}
+        self._dispatches: dict[Hashable, _Dispatch] = {}
+        self._moved: set[str] | None = set()
+        """The paths of arrays that have been moved, until that has been warned of."""
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """The plan that a call with these arguments uses. `ShapeDtypeStruct`s will do."""
+        args, kwargs, statics = signatures.split_statics(self._options, args, kwargs)
+        dynamic, extra = self._take_apart(args, kwargs)
+        return self._plan(*jax.tree.flatten(dynamic), statics, extra)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs, statics = signatures.split_statics(self._options, args, kwargs)
+        dynamic, extra = self._take_apart(args, kwargs)
+        leaves, tree = jax.tree.flatten(dynamic)
+        key = (tree, _described(leaves), statics, extra, _config())
+        dispatch = self._dispatches.get(key)
+        if dispatch is None:
+            dispatch = self._dispatches[key] = self._dispatch(leaves, tree, statics, extra)
+        plan, moves = dispatch
+        if moves:
+            dynamic = tree.unflatten(self._move(leaves, plan, moves))
+        result = plan._executable.compiled(*dynamic[0], **dynamic[1])
+        return self._put_together(args, kwargs, result, plan._executable.traced.aside)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    # A framework's adapter overrides the next four.
+
+    def _take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Hashable]:
+        """`(args, kwargs)` as pytrees of arrays, and whatever else the function depends on."""
+        return (args, kwargs), None
+
+    def _run(self, args: Any, kwargs: Any, statics: Statics, extra: Any) -> tuple[Any, Any]:
+        """While tracing: the result as a pytree of arrays, and what else `_put_together` needs."""
+        before, tree = jax.tree.flatten((args, kwargs))
+        every, named = statics.merged(args, kwargs)
+        result = self._fn(*every, **named)
+        after, changed = jax.tree.flatten((args, kwargs))
+        if changed != tree or any(map(operator.is_not, before, after)):
+            places = signatures.argument_places(self._options, tree, statics)
+            pairs = zip(places, before, after, strict=False)
+            path = next((place.path for place, a, b in pairs if a is not b), "an argument")
+            raise PlannerError(
+                f"{self._options.name} changes {path} in place, and that change would be lost. "
+                "Return the new value instead. For a Flax NNX model, use planner.nnx_search."
+            )
+        return result, None
+
+    def _out_shardings(self) -> Any:
+        return self._options.out_shardings
+
+    def _put_together(self, args: Any, kwargs: Any, result: Any, aside: Any) -> Any:
+        return result
+
+    def _dispatch(self, leaves: list[Any], tree: Any, statics: Statics, extra: Any) -> _Dispatch:
+        if not isinstance(self._target.mesh, Mesh):
+            raise PlannerError(
+                f"{self._options.name} was planned for a mesh without devices, so it cannot be "
+                "called. Use .plan(...) to see, lower or compile it, or search on a real Mesh."
+            )
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+            raise PlannerError(
+                f"{self._options.name} was called with a ShapeDtypeStruct, which holds no data. "
+                "Pass it to .plan(...), and real arrays to the call."
+            )
+        plan = self._plan(leaves, tree, statics, extra)
+        moves = tuple(
+            number
+            for number, (leaf, wanted) in enumerate(
+                zip(leaves, plan._argument_shardings, strict=True)
+            )
+            if not isinstance(leaf, jax.Array)
+            or not wanted.is_equivalent_to(leaf.sharding, leaf.ndim)
+        )
+        return _Dispatch(plan, moves)
+
+    def _move(self, leaves: list[Any], plan: Plan, moves: Sequence[int]) -> list[Any]:
+        if self._moved is not None:
+            paths = [plan._paths[n] for n in moves if getattr(leaves[n], "committed", False)]
+            if again := [path for path in paths if path in self._moved]:
+                self._moved = None
+                warnings.warn(
+                    f"{again[0]} keeps arriving in another layout than the plan's, and is moved on "
+                    "every call. Place it once with jax.device_put and the plan's in_shardings, or "
+                    "give its layout in search's in_shardings.",
+                    PlannerWarning,
+                    stacklevel=3,
+                )
+            else:
+                self._moved.update(paths)
+        wanted = plan._argument_shardings
+        placed = jax.device_put([leaves[n] for n in moves], [wanted[n] for n in moves])
+        for number, array in zip(moves, placed, strict=True):
+            leaves[number] = array
+        return leaves
+
+    def _plan(self, leaves: list[Any], tree: Any, statics: Statics, extra: Hashable) -> Plan:
+        signature, given = self._signature(leaves, tree, statics, extra)
+        if signature not in self._plans:
+            job = self._job(signature, given, leaves)
+            with Progress(self._options.name) as progress:
+                self._plans[signature] = Pipeline(job, progress).plan()
+        return self._plans[signature]
+
+    def _signature(
+        self, leaves: list[Any], tree: Any, statics: Statics, extra: Hashable
+    ) -> tuple[Signature, list[Any]]:
+        """The signature, and what `in_shardings` says of each array."""
+        options, positional = self._options, tree.children()[0]
+        given = shardings.leaf_shardings(
+            "in_shardings", options.in_shardings, positional, self._target.mesh
+        )
+        given += [None] * (len(leaves) - len(given))
+        arrays = []
+        for number, (leaf, entry) in enumerate(zip(leaves, given, strict=True)):
+            array = signatures.abstract(leaf)
+            if array is None:
+                place = signatures.argument_places(options, tree, statics)[number]
+                raise signatures.not_an_array(place.path, leaf)
+            if isinstance(entry, NamedSharding):
+                array = array._replace(host=entry.memory_kind == HOST)
+            arrays.append(array)
+        return Signature(tree, tuple(arrays), statics, extra, _config()), given
+
+    def _job(self, signature: Signature, given: list[Any], leaves: list[Any]) -> Job:
+        mesh = self._target.mesh
+        arriving = [getattr(leaf, "sharding", None) for leaf in leaves]
+        typed = [
+            shardings.spec_of(entry)
+            if entry is not None
+            else own.spec
+            if isinstance(own, NamedSharding) and own.mesh.shape == mesh.shape
+            else None
+            for entry, own in zip(given, arriving, strict=True)
+        ]
+        body = functools.partial(self._run, statics=signature.statics, extra=signature.extra)
+        traced = trace(body, signature, mesh, typed)
+        places = signatures.argument_places(self._options, signature.tree, signature.statics)
+        outs = shardings.leaf_shardings(
+            "out_shardings", self._out_shardings(), traced.results, mesh
+        )
+        earlier = _earlier_layouts(self._plans.values(), places, signature)
+        return Job(self._options, self._target, signature, traced, places, given, outs, earlier)
+
+
+def _config() -> Hashable:
+    """The settings that change what a function traces to."""
+    return jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+
+
+def _described(leaves: list[Any]) -> Hashable:
+    """Enough to tell the plan for these leaves and which of them must move, and quick to make."""
+    described: list[Hashable] = []
+    for leaf in leaves:
+        try:
+            described.append(_describe(leaf))
+        except AttributeError:
+            array = signatures.abstract(leaf)
+            described.append((type(leaf), array, array and getattr(leaf, "sharding", None)))
+    return tuple(described)
+
+
+def _earlier_layouts(
+    plans: Iterable[Plan], places: Sequence[Place], signature: Signature
+) -> dict[int, PartitionSpec]:
+    """The layouts that earlier plans gave to state, and to arguments that have not changed."""
+    found: dict[int, PartitionSpec] = {}
+    by_argument: dict[str, list[int]] = defaultdict(list)
+    for number, place in enumerate(places):
+        by_argument[place.keys[0]].append(number)
+    for plan in plans:
+        state = {plan._paths[number] for number in plan._state}
+        for numbers in by_argument.values():
+            same = {
+                n: leaf.sharding.spec
+                for n in numbers
+                if (leaf := plan._leaves.get(places[n].path)) is not None
+                and (leaf.shape, leaf.dtype) == signature.arrays[n][:2]
+            }
+            for n, spec in same.items():
+                if len(same) == len(numbers) or places[n].path in state:
+                    found.setdefault(n, spec)
+    return found

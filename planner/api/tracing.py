@@ -1,0 +1,97 @@
+"""Traces the user's function under their mesh."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import PyTreeDef
+
+from planner.api.signature import HOST, Abstract, Signature, under_transformation
+
+Body = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, Any]]
+"""From the dynamic arguments to the results, and whatever else its caller wants to keep."""
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    jaxpr: Any
+    results: PyTreeDef
+    aside: Any
+    mesh: Mesh | AbstractMesh
+    """The user's mesh or its Auto view, whichever the function traced under."""
+    specs: Sequence[PartitionSpec]
+    """The arguments' specs that it was traced with."""
+
+
+def auto_view(mesh: Any) -> Any:
+    """The same mesh with Auto axes."""
+    types = (AxisType.Auto,) * len(mesh.axis_names)
+    return mesh if mesh.axis_types == types else mesh.update(axis_types=types)
+
+
+@contextlib.contextmanager
+def under(mesh: Mesh | AbstractMesh) -> Iterator[None]:
+    """Makes `mesh` the current one, whatever the user has set."""
+    if isinstance(mesh, Mesh):
+        with jax.set_mesh(mesh):
+            yield
+    else:
+        with jax.set_mesh(None), jax.sharding.use_abstract_mesh(mesh):
+            yield
+
+
+def stand_in(array: Abstract, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> Any:
+    sharding = NamedSharding(mesh, spec, memory_kind=HOST if array.host else None)
+    return jax.ShapeDtypeStruct(
+        array.shape, array.dtype, sharding=sharding, weak_type=array.weak_type
+    )
+
+
+def trace(
+    body: Body,
+    signature: Signature,
+    mesh: Mesh | AbstractMesh,
+    given: Sequence[PartitionSpec | None],
+) -> Traced:
+    """Traces under Auto axes if the function allows it, where every annotation is the user's.
+
+    Code that is written for Explicit axes does not. It is traced under the user's own mesh, with
+    the `given` specs in its arguments' types, and failing that with replicated arguments.
+    """
+    inside = get_opaque_trace_state()
+    with jax.core.eval_context():
+        if inside != get_opaque_trace_state():
+            raise under_transformation()
+    replicated = [PartitionSpec()] * len(signature.arrays)
+    typed = [spec or PartitionSpec() for spec in given]
+    attempts = [(auto_view(mesh), replicated)]
+    if mesh.explicit_axes:
+        attempts += [(mesh, typed)] + [(mesh, replicated)] * (typed != replicated)
+    errors = []
+    for view, specs in attempts:
+        try:
+            return _trace(body, signature, view, specs)
+        except Exception as error:
+            errors.append(error)
+    raise errors[min(1, len(errors) - 1)]
+
+
+def _trace(
+    body: Body, signature: Signature, mesh: Mesh | AbstractMesh, specs: Sequence[PartitionSpec]
+) -> Traced:
+    kept = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        result, aside = body(*signature.tree.unflatten(leaves))
+        outputs, tree = jax.tree.flatten(result)
+        kept[:] = [tree, aside]
+        return outputs
+
+    arrays = [stand_in(a, mesh, spec) for a, spec in zip(signature.arrays, specs, strict=True)]
+    with under(mesh):
+        jaxpr = jax.make_jaxpr(flat)(*arrays)
+    return Traced(jaxpr, kept[0], kept[1], mesh, specs)

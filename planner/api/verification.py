@@ -1,0 +1,119 @@
+"""Sets a plan's predictions beside what the compiler made of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+from jax.sharding import Mesh
+
+from planner.api.executable import Executable, sharding_on
+from planner.api.signature import abstract
+from planner.api.tracing import under
+from planner.backend.compiled import read_peak
+from planner.errors import PlannerError
+from planner.hardware.collectives import Collective
+from planner.report import comparison
+
+
+@dataclass(frozen=True)
+class Figures:
+    """For one step on one device."""
+
+    collectives: tuple[Collective, ...]
+    peak_bytes: int
+
+    @property
+    def communication_bytes(self) -> int:
+        return sum(each.bytes * each.trips for each in self.collectives)
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `Plan.verify` found. `print` it for a table."""
+
+    predicted: Figures
+    compiled: Figures
+    surprises: tuple[str, ...]
+    """Each way in which the plan is not what it said, with the source line where one is known."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.surprises
+
+    def __str__(self) -> str:
+        return comparison.render(self.predicted, self.compiled, self.surprises)
+
+
+def verify(
+    executable: Executable,
+    collectives: tuple[Collective, ...],
+    peak_bytes: int,
+    limit: int,
+    paths: Sequence[str],
+    call: Any,
+) -> Verification:
+    differences = [] if call is None else _differences(executable, paths, call)
+    module = executable.compiled
+    predicted = Figures(collectives, peak_bytes)
+    compiled = Figures(executable.target.read_collectives(module), read_peak(module))
+    surprises = comparison.surprises(predicted, compiled, limit)
+    return Verification(predicted, compiled, (*surprises, *differences))
+
+
+def _differences(executable: Executable, paths: Sequence[str], call: Any) -> list[str]:
+    mesh, traced = executable.target.mesh, executable.traced
+    if not isinstance(mesh, Mesh):
+        raise PlannerError(
+            "This plan's mesh has no devices to run on. Call verify() without arguments, or "
+            "search on a jax.sharding.Mesh."
+        )
+    leaves = jax.tree.leaves(call)
+    found = [(array := abstract(leaf)) and array[:2] for leaf in leaves]
+    concrete = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
+    if not concrete or found != [array[:2] for array, _ in executable.arguments]:
+        raise PlannerError(
+            "verify takes real arrays of the shapes and dtypes that were planned, passed as they "
+            "were, less the static arguments."
+        )
+
+    def copies(on: Any, specs: Sequence[Any]) -> list[Any]:
+        pairs = zip(executable.arguments, specs, strict=True)
+        shardings = [sharding_on(on, spec, array) for (array, _), spec in pairs]
+        return jax.device_put(leaves, shardings, may_alias=False)
+
+    with under(traced.mesh):
+        expected = jax.jit(jaxpr_as_fun(traced.jaxpr))(*copies(traced.mesh, traced.specs))
+    placed = copies(mesh, [spec for _, spec in executable.arguments])
+    args, kwargs = executable.signature.tree.unflatten(placed)
+    results = jax.tree.leaves(executable.compiled(*args, **kwargs))
+    # Rounding in the coarsest type that the program computes in reaches every result.
+    dtypes = {kind.dtype for kind in executable.annotated.schedule.structure.program.graph.types}
+    inexact = [
+        dtype for dtype in dtypes if dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
+    ]
+    tolerance = max((float(jnp.finfo(dtype).eps) for dtype in inexact), default=0.0) ** 0.5
+    errors = [_difference(*pair, tolerance) for pair in zip(results, expected, strict=True)]
+    named = zip(paths[len(leaves) :], errors, strict=True)
+    return [
+        f"{path} differs from the unplanned function's: {error}." for path, error in named if error
+    ]
+
+
+def _difference(result: Any, expected: Any, tolerance: float) -> str:
+    """Sums in another order may differ by rounding, relative to the whole array."""
+    if jnp.issubdtype(result.dtype, jax.dtypes.prng_key):
+        result, expected = jax.random.key_data(result), jax.random.key_data(expected)
+    got, wanted = np.asarray(result), np.asarray(expected)
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        wrong = np.count_nonzero(got != wanted)
+        return f"{wrong} of {got.size} elements" if wrong else ""
+    got, wanted = got.astype(np.complex128), wanted.astype(np.complex128)
+    finite = np.isfinite(wanted)
+    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
+        return "in where it is not finite"
+    error, scale = np.linalg.norm(got[finite] - wanted[finite]), np.linalg.norm(wanted[finite])
+    return "" if error <= tolerance * scale + 1e-6 else f"by {error / (scale or 1):.2g} of its norm"

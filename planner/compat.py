@@ -1,0 +1,48 @@
+"""Everything that differs between the JAX versions we support."""
+
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+_CALLS = {
+    "call": ("call_jaxpr",),
+    "closed_call": ("call_jaxpr",),
+    "composite": ("jaxpr", "call_jaxpr"),
+    "custom_jvp_call": ("call_jaxpr",),
+    "custom_vjp_call": ("call_jaxpr",),
+    "custom_vmap_call": ("call",),
+    "eval_jaxpr": ("jaxpr", "call_jaxpr"),
+    "jit": ("jaxpr",),
+    "linear_call": ("callee",),
+    "remat2": ("jaxpr",),
+    "remat_opt": ("fwd_jaxpr",),
+}
+CALLS = frozenset(_CALLS)
+"""Primitives that, once differentiated, only call a jaxpr on their operands."""
+
+
+def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr and its constants, whether or not this version keeps them in a `ClosedJaxpr`."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def callee(eqn: JaxprEqn) -> Any:
+    """The jaxpr that one of `CALLS` runs."""
+    return next(eqn.params[name] for name in _CALLS[eqn.primitive.name] if name in eqn.params)
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many constants and carries a scan has. Stacked values differ in rank from the body's."""
+    body, _ = opened(eqn.params["jaxpr"])
+
+    def unstacked(outer: Any, inner: Any) -> int:
+        ranks = [[len(getattr(v.aval, "shape", ())) for v in side] for side in (outer, inner)]
+        return sum(a == b for a, b in zip(*ranks, strict=True))
+
+    carries = unstacked(eqn.outvars, body.outvars)
+    return unstacked(eqn.invars, body.invars) - carries, carries
+
+
+def manual_axes(eqn: JaxprEqn) -> frozenset[str]:
+    """The mesh axes that a `shard_map` takes over."""
+    return frozenset(eqn.params.get("newly_manual_axes") or eqn.params.get("manual_axes") or ())

@@ -1,0 +1,1 @@
+"""graph + candidates + constraints + costs -> `Problem`, and its answer -> `Schedule`."""

@@ -1,0 +1,151 @@
+"""Which values a compiler keeps in memory, and from when to when. Time is an operation's index."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from planner.formulation.program import Program
+from planner.graph.ir import Crossing, Graph, Op, Phase, Role
+from planner.rules.einsum import Work
+
+_FUSES_OPERANDS = (Work.CHEAP, Work.FUSED, Work.REDUCE, Work.UPDATE)
+_IN_PLACE = (Work.VIEW, Work.CHEAP, Work.FUSED, Work.UPDATE)
+
+
+class Storage(Enum):
+    FUSED = auto()
+    """Never written: its consumers compute it from its operands."""
+    OWN = auto()
+    """A buffer that is freed after its last use."""
+    KEPT = auto()
+    """A buffer that the caller still has: an argument that is not donated."""
+    BORROWED = auto()
+    """In a buffer that another value accounts for."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lifetimes:
+    storage: list[Storage]
+    """By value."""
+    born: list[int]
+    """By value: when its buffer is first needed."""
+    until: list[int]
+    """By operation: when it last reads its operands, which for a fused one is in a consumer."""
+    phases: list[int]
+    """By operation: a number that grows whenever its scope enters another phase."""
+    spans: dict[int, tuple[int, int]]
+    """By scope: the first and last time of its region."""
+
+
+def lifetimes(program: Program, donated: frozenset[int]) -> Lifetimes:
+    """`donated` holds the ports of the donated arguments."""
+    graph, rules = program.graph, program.rules
+    ops, end = graph.ops, len(graph.ops)
+    spans = _spans(graph)
+    region_of = {port: spans[n] for n, scope in enumerate(graph.scopes) for port in scope.ports}
+    phases = _phases(graph)
+    storage = [Storage.BORROWED] * len(graph.types)
+    born = [0] * len(graph.types)
+    until = list(range(end))
+    # The operation whose kernel an operation's operands are read in; -1 if there are several,
+    # or if it needs them in memory.
+    kernel = [-1] * end
+
+    for index in range(end - 1, -1, -1):
+        op, work = ops[index], rules[index].work
+        if op.role is Role.SINK:
+            crossing = graph.ports[op.port].crossing
+            if crossing is Crossing.RESULT:
+                until[index] = end
+            elif crossing in (Crossing.SHARED, Crossing.SLICED):
+                until[index] = region_of[op.port][1]
+            elif crossing is Crossing.CARRIED and graph.is_outer(op):
+                kernel[index] = index  # its first value is written straight into the carry
+            continue
+        if op.role is Role.SOURCE:
+            (value,) = op.results
+            storage[value], born[value] = _source(graph, op, donated, region_of, index)
+            if storage[value] is Storage.OWN and _written_back(graph, value, Crossing.CARRIED):
+                carried = graph.ports[op.port].crossing is Crossing.CARRIED
+                storage[value] = Storage.BORROWED if carried else Storage.OWN
+            continue
+        if work in _FUSES_OPERANDS:
+            kernel[index] = index
+        for value in op.results:
+            uses = [user for user, _ in graph.uses[value]]
+            kernels = {kernel[user] for user in uses}
+            alone = len(op.results) == 1 and bool(uses) and op.role is not Role.MOVE
+            same_phase = all(phases[user] == phases[index] for user in uses)
+            if work is Work.VIEW:
+                fused = alone
+            elif work is Work.CHEAP:
+                grows = all(graph.types[v].size < graph.types[value].size for v in op.operands)
+                fused = alone and all(kernel[user] != -1 for user in uses) and (same_phase or grows)
+            else:
+                fused = alone and work is Work.FUSED and same_phase
+                fused = fused and len(kernels) == 1 and min(kernels) >= 0
+            if fused:
+                storage[value] = Storage.FUSED
+                until[index] = max([until[user] for user in uses])
+                kernel[index] = -1 if -1 in kernels else kernels.pop() if len(kernels) == 1 else -2
+            elif work in _IN_PLACE and _written_back(graph, value, Crossing.CARRIED):
+                storage[value] = Storage.BORROWED
+            else:
+                storage[value] = Storage.OWN
+            born[value] = index + (work in _IN_PLACE)
+
+    for value, kind in enumerate(graph.types):
+        if (kind.host or kind.opaque) and storage[value] is not Storage.FUSED:
+            storage[value] = Storage.BORROWED
+    return Lifetimes(storage, born, until, phases, spans)
+
+
+def _source(
+    graph: Graph, op: Op, donated: frozenset[int], region_of: dict[int, tuple[int, int]], index: int
+) -> tuple[Storage, int]:
+    crossing = graph.ports[op.port].crossing
+    if crossing is Crossing.ARGUMENT:
+        return Storage.OWN if op.port in donated else Storage.KEPT, 0
+    if not graph.is_outer(op):
+        return Storage.OWN if crossing is Crossing.SLICED else Storage.BORROWED, index
+    first, last = region_of[op.port]
+    return Storage.OWN, last + 1 if crossing is Crossing.CHOSEN else first
+
+
+def _written_back(graph: Graph, value: int, crossing: Crossing) -> bool:
+    """Whether a value is what a loop's body returns through such a port."""
+    users = (graph.ops[user] for user, _ in graph.uses[value])
+    return any(
+        op.role is Role.SINK
+        and graph.ports[op.port].crossing is crossing
+        and not graph.is_outer(op)
+        for op in users
+    )
+
+
+def _spans(graph: Graph) -> dict[int, tuple[int, int]]:
+    last = [0] * len(graph.scopes)
+    for index, op in enumerate(graph.ops):
+        last[op.scope] = index
+    for number in range(len(graph.scopes) - 1, 0, -1):
+        parent = graph.scopes[number].parent
+        last[parent] = max(last[parent], last[number])
+    spans = dict.fromkeys(range(len(graph.scopes)), (0, len(graph.ops)))
+    for index, op in enumerate(graph.ops):
+        if op.role is Role.REGION:
+            span = (index, max(index, *(last[scope] for scope in op.detail)))
+            spans.update(dict.fromkeys(op.detail, span))
+    return spans
+
+
+def _phases(graph: Graph) -> list[int]:
+    current: dict[int, tuple[Phase, int]] = {}
+    phases = []
+    count = 0
+    for op in graph.ops:
+        phase, number = current.get(op.scope, (None, 0))
+        if phase is None or (op.phase is not phase and op.role is not Role.BARRIER):
+            count += 1
+            number = count
+            current[op.scope] = (op.phase, number)
+        phases.append(number)
+    return phases

@@ -1,0 +1,186 @@
+"""Groups operations into nodes, each of which takes one decision for all of its members.
+
+Neighbouring elementwise operations share a node, with the reductions and broadcasts around them:
+a change of layout between two of them could as well be made before or after both. So do the ends
+of a port, and an argument and the result that replaces it.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from planner.formulation.program import Program
+from planner.graph.ir import Crossing, Role
+from planner.layouts.candidates import PARTIAL, Domain
+from planner.layouts.layout import Axes, View
+from planner.rules.einsum import Dims, Einsum, Work, joined
+
+REPLICATED = 0
+"""The node of every operation that has nothing to split."""
+
+Fixed = Mapping[int, Mapping[int, Axes]]
+"""For some operations, the axes that some of their factors must have."""
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """An operation in terms of its node's factors. Operations that are alike share one."""
+
+    rule: Einsum
+    factors: tuple[int, ...]
+    """The node's factor for each of the rule's."""
+    operands: tuple[View, ...]
+    results: tuple[View, ...]
+
+
+class End(NamedTuple):
+    """Where a value is made or needed."""
+
+    node: int
+    view: View
+
+
+@dataclass(frozen=True, eq=False)
+class Nodes:
+    domains: list[Domain]
+    of: list[int]
+    """By operation."""
+    members: list[Member]
+    """By operation."""
+    origins: list[End]
+    """By value."""
+
+
+def group_nodes(program: Program, fixed: Fixed, state: Iterable[tuple[int, int]]) -> Nodes:
+    """`state` pairs the port of an argument with that of the result that replaces it."""
+    graph, rules = program.graph, program.rules
+    links = _links(program, fixed, state)
+    domains = [Domain(())]
+    node_of = [-1] * len(graph.ops)
+    maps: list[tuple[int, ...]] = [()] * len(graph.ops)
+    for root, rule in enumerate(rules):
+        if node_of[root] >= 0:
+            continue
+        if not rule.sizes and root not in program.lasting:
+            node_of[root] = REPLICATED
+            continue
+        node = len(domains)
+        pinned = {f: axes for f, axes in enumerate(rule.fixed or ()) if axes is not None}
+        node_of[root], maps[root] = node, tuple(range(len(rule.sizes)))
+        pending = [root]
+        while pending:
+            index = pending.pop()
+            for factor, axes in fixed.get(index, {}).items():
+                if not any(axis in taken for taken in pinned.values() for axis in axes):
+                    pinned.setdefault(maps[index][factor], axes)
+            for other, mine, theirs in links[index]:
+                if node_of[other] < 0:
+                    pairs = sorted(zip(theirs, [maps[index][f] for f in mine], strict=True))
+                    node_of[other], maps[other] = node, tuple([f for _, f in pairs])
+                    pending.append(other)
+        sizes = rule.sizes + (PARTIAL,) * (root in program.lasting)
+        chosen = tuple(pinned.get(factor) for factor in range(len(sizes))) if pinned else ()
+        domains.append(Domain(sizes, _chains(rule), chosen))
+
+    known: dict[tuple[Einsum, tuple[int, ...], bool], Member] = {}
+    members = []
+    origins = [End(REPLICATED, View(((),) * len(kind.shape))) for kind in graph.types]
+    for index, op in enumerate(graph.ops):
+        key = (rules[index], maps[index], index in program.lasting)
+        member = known.get(key)
+        if member is None:
+            member = known[key] = _member(*key)
+        members.append(member)
+        for value, view in zip(op.results, member.results, strict=False):
+            origins[value] = End(node_of[index], view)
+    return Nodes(domains, node_of, members, origins)
+
+
+def _chains(rule: Einsum) -> tuple[tuple[int, int], ...]:
+    dims = [dim for each in rule.operands + rule.results for dim in each if len(dim) > 1]
+    return tuple(sorted({pair for dim in dims for pair in zip(dim, dim[1:], strict=False)}))
+
+
+def _member(rule: Einsum, factors: tuple[int, ...], lasting: bool) -> Member:
+    carried = (len(factors),) if lasting else ()
+
+    def view(dims: Dims, partial: tuple[int, ...]) -> View:
+        return View(tuple(tuple(factors[f] for f in dim) for dim in dims), partial)
+
+    operands = [view(d, carried * (n in rule.linear)) for n, d in enumerate(rule.operands)]
+    results = [
+        view(dims, carried + tuple(factors[f] for f in rule.summed if f not in joined(dims)))
+        for dims in rule.results
+    ]
+    return Member(rule, factors, tuple(operands), tuple(results))
+
+
+_Link = tuple[int, tuple[int, ...], tuple[int, ...]]
+"""Another operation, then this one's factors and the other's, in pairs."""
+
+
+def _links(program: Program, fixed: Fixed, state: Iterable[tuple[int, int]]) -> list[list[_Link]]:
+    graph, rules, lasting = program.graph, program.rules, program.lasting
+    links: list[list[_Link]] = [[] for _ in graph.ops]
+
+    def link(a: int, b: int, mine: tuple[int, ...], theirs: tuple[int, ...]) -> None:
+        links[a].append((b, mine, theirs))
+        links[b].append((a, theirs, mine))
+
+    together = [graph.port_ops[a] + graph.port_ops[b] for a, b in state]
+    for ends in together + graph.port_ops:
+        for other in ends[1:]:
+            same = tuple(range(len(rules[other].sizes)))
+            link(ends[0], other, same, same)
+
+    kept = {index for ends in together for index in ends}
+    closed = {end for i in fixed for end in ([i] if graph.ops[i].port < 0 else _ends(program, i))}
+    closed |= {end for ends in together if closed.intersection(ends) for end in ends}
+
+    def is_open(index: int) -> bool:
+        op, rule = graph.ops[index], rules[index]
+        if op.port < 0:
+            return op.role is not Role.PIN and rule.work is not Work.HEAVY and not rule.local
+        crossing = graph.ports[op.port].crossing
+        if crossing is Crossing.ARGUMENT:
+            return index not in closed and len(graph.uses[op.results[0]]) == 1
+        return crossing is Crossing.RESULT and index not in closed and index not in kept
+
+    opened = [is_open(index) for index in range(len(graph.ops))]
+    spanning: dict[tuple[Einsum, bool, int], tuple[int, ...] | None] = {}
+
+    def spans(rule: Einsum, result: bool, position: int, shape: tuple[int, ...]) -> object:
+        key = (rule, result, position)
+        if key not in spanning:
+            dims = (rule.results if result else rule.operands)[position]
+            spanning[key] = _spanning(rule, dims, shape)
+        return spanning[key]
+
+    for index, op in enumerate(graph.ops):
+        if not opened[index]:
+            continue
+        for position, value in enumerate(op.results):
+            kind = graph.types[value]
+            mine = spans(rules[index], True, position, kind.shape)
+            if not isinstance(mine, tuple) or kind.opaque:
+                continue
+            for user, at in graph.uses[value]:
+                alike = (index in lasting) == (user in lasting)
+                if opened[user] and alike and (user not in lasting or at in rules[user].linear):
+                    theirs = spans(rules[user], False, at, kind.shape)
+                    if isinstance(theirs, tuple):
+                        link(index, user, mine, theirs)
+    return links
+
+
+def _ends(program: Program, index: int) -> list[int]:
+    return program.graph.port_ops[program.graph.ops[index].port]
+
+
+def _spanning(rule: Einsum, dims: Dims, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The rule's factors in the order of `dims`, if they are exactly this array's dimensions."""
+    found = [(dim, size) for dim, size in zip(dims, shape, strict=True) if size > 1]
+    if len(found) != len(rule.sizes):
+        return None
+    exact = all(len(dim) == 1 and rule.sizes[dim[0]] == size for dim, size in found)
+    return tuple(dim[0] for dim, _ in found) if exact else None

@@ -1,0 +1,114 @@
+"""Adds up a schedule: its time, its collectives and its peak memory, on one device."""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from planner.formulation.lifetimes import Storage
+from planner.formulation.schedule import Schedule
+from planner.formulation.tables import Tables
+from planner.graph.ir import Role
+from planner.layouts.routes import Step
+from planner.layouts.steps import LOCAL
+
+
+class Sent(NamedTuple):
+    """A collective, the operation that needs it, and how often it runs in a step."""
+
+    step: Step
+    op: int
+    trips: int
+
+
+@dataclass(frozen=True)
+class Prediction:
+    compute_seconds: float
+    communication_seconds: float
+    """What no compute hides."""
+    peak_bytes: int
+    hoisted_bytes: int
+    """What the gathers that a compiler might do early would add."""
+    sent: tuple[Sent, ...]
+
+    @property
+    def seconds(self) -> float:
+        return self.compute_seconds + self.communication_seconds
+
+
+def predict(schedule: Schedule, tables: Tables) -> Prediction:
+    compute, communication, sent = _time(schedule, tables)
+    return Prediction(compute, communication, *_memory(schedule, tables), tuple(sent))
+
+
+def _time(schedule: Schedule, tables: Tables) -> tuple[float, float, list[Sent]]:
+    structure = schedule.structure
+    graph, nodes = structure.program.graph, structure.nodes
+    compute = [0.0] * len(graph.scopes)
+    communication = [0.0] * len(graph.scopes)
+    sent: list[list[Sent]] = [[] for _ in graph.scopes]
+    only = {}
+    # Backwards, so that a region's scopes are complete by the time it is reached.
+    for index in range(len(graph.ops) - 1, -1, -1):
+        op, action, task = graph.ops[index], schedule.actions[index], structure.tasks[index]
+        if op.role is Role.REGION:
+            inner = op.detail
+            if graph.scopes[inner[0]].kind == "cond":
+                inner = [max(inner, key=lambda scope: compute[scope] + communication[scope])]
+            for scope in reversed(inner):
+                trips = graph.scopes[scope].trips
+                compute[op.scope] += trips * compute[scope]
+                communication[op.scope] += trips * communication[scope]
+                sent[op.scope] += [s._replace(trips=s.trips * trips) for s in sent[scope] if trips]
+            continue
+        node = nodes.of[index]
+        if node not in only:
+            only[node] = tables.choices(nodes.domains[node], (), action.assignment)
+        compute[op.scope] += float(tables.task(only[node], task).compute[0])
+        if task.member.rule.exchanges:
+            for step, trips in reversed(tables.exchanges(task, action.assignment) or []):
+                communication[op.scope] += trips * step.seconds
+                sent[op.scope].append(Sent(step, index, trips))
+        for transfer in reversed(action.transfers):
+            if transfer.step.kind not in LOCAL:
+                communication[op.scope] += transfer.exposed
+                sent[op.scope].append(Sent(transfer.step, index, 1))
+    return compute[0], communication[0], sent[0][::-1]
+
+
+def _memory(schedule: Schedule, tables: Tables) -> tuple[int, int]:
+    structure, slots = schedule.structure, schedule.slots
+    graph, lives = structure.program.graph, structure.lives
+    blocks = {layout: layout.blocks(tables.sizes) for layout in {slot.layout for slot in slots}}
+    sizes = [graph.types[value].nbytes // blocks[layout] for value, layout in slots]
+    starts: dict[int, int] = {}
+    ends = [0] * len(slots)
+    hoisted = 0
+    for index, action in enumerate(schedule.actions):
+        for transfer in action.transfers:
+            source, target = transfer.source, transfer.target
+            ends[source] = max(ends[source], index)
+            # A slice of something that is not in memory is fused as well.
+            if transfer.step.kind not in LOCAL or source in starts:
+                starts[target] = index
+            if sizes[target] > sizes[source]:
+                ends[target] = index + 1
+        if any(transfer.hoistable for transfer in action.transfers):
+            hoisted += max(sizes[transfer.target] for transfer in action.transfers)
+        if graph.ops[index].role is not Role.BARRIER:
+            for slot in action.operands:
+                ends[slot] = max(ends[slot], lives.until[index] + 1)
+        for slot in action.results:
+            storage = lives.storage[slots[slot].value]
+            if storage in (Storage.OWN, Storage.KEPT):
+                starts[slot] = lives.born[slots[slot].value]
+            if storage is Storage.KEPT:
+                ends[slot] = len(graph.ops) + 1
+            elif graph.ops[index].role is Role.SOURCE and graph.is_outer(graph.ops[index]):
+                ends[slot] = index  # a loop needs its carries even if nothing reads them after
+
+    changes = [0] * (len(graph.ops) + 2)
+    for slot, start in starts.items():
+        if start < ends[slot]:
+            changes[start] += sizes[slot]
+            changes[ends[slot]] -= sizes[slot]
+    return structure.constant_bytes + max(itertools.accumulate(changes)), hoisted

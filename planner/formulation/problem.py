@@ -1,0 +1,271 @@
+"""Prices a structure over one set of candidates, as a `Problem` for the solver."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from planner.formulation.nodes import End
+from planner.formulation.structure import Group, Share, Structure, Terms
+from planner.formulation.tables import Choices, Tables
+from planner.graph.ir import Type
+from planner.layouts.layout import Axes, Layout
+from planner.layouts.routes import Column
+from planner.rules.einsum import Assignment
+from planner.solver.problem import Costs, Edge, Problem, Usage
+
+_TIE = 1e-5
+"""All values together, fully split, cost this share of the least time: ties go to less memory."""
+
+
+class Mode(IntEnum):
+    """Where a group's copy of a value comes from."""
+
+    ALIAS = 0
+    """It is the value itself: free, and in the producer's layout."""
+    FRESH = 1
+    """It pays for the route from the producer, and holds memory while the group lasts."""
+    KEPT = 2
+    """It is the previous group's copy: free, but it holds memory in between too."""
+
+
+class Copy(NamedTuple):
+    layout: Layout
+    mode: Mode
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """A choice for every node, in terms that outlive one set of candidates."""
+
+    assignments: list[Assignment]
+    copies: list[Copy]
+    """For the nodes that follow those."""
+
+    def copy(self, group: Group) -> Copy:
+        return self.copies[group.node - len(self.assignments)]
+
+
+@dataclass(frozen=True, eq=False)
+class _Copies:
+    """A copy node's candidates: every layout of `column` in each of `modes`, mode by mode."""
+
+    column: Column
+    modes: tuple[Mode, ...]
+
+    def get(self, choice: int) -> Copy:
+        mode, position = divmod(choice, len(self.column.layouts))
+        return Copy(self.column.layouts[position], self.modes[mode])
+
+    def find(self, copy: Copy) -> int:
+        layouts = self.column.layouts
+        return self.modes.index(copy.mode) * len(layouts) + layouts.index(copy.layout)
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    """A `Problem`, and what its choices mean. It has no limit yet."""
+
+    problem: Problem
+    choices: list[Choices]
+    copies: list[_Copies]
+
+    def decode(self, picks: Sequence[int]) -> Decision:
+        count = len(self.choices)
+        return Decision(
+            [each.assignments[n] for each, n in zip(self.choices, picks[:count], strict=True)],
+            [each.get(n) for each, n in zip(self.copies, picks[count:], strict=True)],
+        )
+
+    def encode(self, decision: Decision) -> list[int]:
+        pairs = zip(self.choices, decision.assignments, strict=True)
+        picks = [choices.index[assignment] for choices, assignment in pairs]
+        return picks + [a.find(b) for a, b in zip(self.copies, decision.copies, strict=True)]
+
+
+def formulate(
+    structure: Structure, tables: Tables, bundles: tuple[Axes, ...], base: Decision | None
+) -> Round:
+    """The problem of placing `bundles` of mesh axes, with the other axes as `base` has them."""
+    tables.forget()
+    return _Formulation(structure, tables, bundles, base).round()
+
+
+class _Formulation:
+    def __init__(
+        self, structure: Structure, tables: Tables, bundles: tuple[Axes, ...], base: Decision | None
+    ) -> None:
+        self.structure, self.tables, self.base = structure, tables, base
+        domains = structure.nodes.domains
+        starts = base.assignments if base else [None] * len(domains)
+        self.choices = [tables.choices(d, bundles, a) for d, a in zip(domains, starts, strict=True)]
+        self.copies: list[_Copies] = []
+        self.unary: dict[int, list[Costs]] = defaultdict(list)
+        self.edges: list[Edge] = []
+        self.usages: list[Usage] = []
+        self.known: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        found = self.known.get(key)
+        if found is None:
+            found = self.known[key] = make()
+        return found
+
+    def column(self, end: End) -> Column:
+        return self.tables.column(self.choices[end.node], end.view)
+
+    def round(self) -> Round:
+        structure, tables = self.structure, self.tables
+        for kind, source, target, terms in structure.links:
+            table = tables.transfer(kind, self.column(source), self.column(target), terms)
+            self.edge(source.node, target.node, table)
+        for share in structure.shares:
+            self.share(share)
+        for kind, where, start, end in structure.holds:
+            sizes = tables.local_bytes(kind, self.column(where))
+            self.usages.append(Usage(where.node, start, end, sizes))
+
+        graph = structure.program.graph
+        devices = int(np.prod(list(tables.sizes.values()), dtype=np.int64))
+        everything = sum(kind.nbytes for kind in graph.types) / devices
+        floor = 1 / tables.router.prices.model.topology.profile.memory_bandwidth
+        byte = _TIE * (structure.least_seconds / max(everything, 1) or floor)
+        costs = [self.node_cost(node, byte) for node in range(len(self.choices))]
+        for node, copies in enumerate(self.copies, len(costs)):
+            width = len(copies.modes) * len(copies.column.layouts)
+            costs.append(self.summed(node, self.once(width, lambda n=width: np.zeros(n))))  # type: ignore[misc]
+        problem = Problem(tuple(costs), tuple(self.edges), tuple(self.usages))
+        return Round(problem, self.choices, self.copies)
+
+    def node_cost(self, node: int, byte: float) -> Costs:
+        choices, work = self.choices[node], self.structure.work[node]
+
+        def own() -> Costs:
+            total = np.zeros(len(choices.assignments))
+            for (task, weight), count in work:
+                each = self.tables.task(choices, task)
+                total += count * (weight * (each.compute + each.communication))
+                total += count * byte * each.result_bytes
+            return total
+
+        return self.summed(node, self.once((choices, work), own))
+
+    def summed(self, node: int, own: Costs) -> Costs:
+        parts = self.unary.get(node)
+        if not parts:
+            return own
+        return self.once(("sum", id(own), *map(id, parts)), lambda: sum(parts, own))
+
+    def edge(self, first: int, second: int, table: Costs) -> None:
+        """Adds an edge, or a node's cost if only one node has a say in it."""
+        if first == second:
+            self.unary[first].append(self.once(("same", id(table)), lambda: table.diagonal()))
+        elif table.shape[1] == 1:
+            self.unary[first].append(self.once(("first", id(table)), lambda: table[:, 0]))
+        elif table.shape[0] == 1:
+            self.unary[second].append(self.once(("second", id(table)), lambda: table[0]))
+        else:
+            self.edges.append(Edge(first, second, table))
+
+    def share(self, share: Share) -> None:
+        kind, source = share.type, self.column(share.source)
+        previous: Group | None = None
+        for group in share.groups:
+            targets = tuple(self.column(target) for target in group.targets)
+            modes: tuple[Mode, ...] = (Mode.FRESH,)
+            if share.counted:
+                modes = tuple(Mode)[: 3 if group.may_keep else 2]
+            had = self.base.copy(group).layout if self.base else None
+            copies = self.candidates(source, targets, modes, had)
+            before = self.copies[-1] if previous else None
+            self.copies.append(copies)
+            self.edge(share.source.node, group.node, self.inward(kind, source, copies, group.terms))
+            if previous and before and Mode.KEPT in modes:
+                self.edge(previous.node, group.node, self.keeping(before, copies))
+                if previous.end < group.start:
+                    sizes = self.held(kind, copies, Mode.KEPT)
+                    self.usages.append(Usage(group.node, previous.end, group.start, sizes))
+            for target, column in zip(group.targets, targets, strict=True):
+                table = self.outward(share, copies, column, group.terms.weight, len(targets) == 1)
+                self.edge(group.node, target.node, table)
+            if share.counted:
+                sizes = self.held(kind, copies, Mode.FRESH)
+                self.usages.append(Usage(group.node, group.start, group.end, sizes))
+            previous = group
+
+    def candidates(
+        self, source: Column, targets: tuple[Column, ...], modes: tuple[Mode, ...], had: Any
+    ) -> _Copies:
+        def make() -> _Copies:
+            layouts = [layout for column in targets for layout in column.layouts]
+            if len(targets) > 1:
+                layouts += [*source.layouts, Layout.replicated(len(layouts[0].dims))]
+            column = self.tables.column_of(list(dict.fromkeys(layouts + [had] * (had is not None))))
+            return self.once((column, modes), lambda: _Copies(column, modes))
+
+        return self.once((source, targets, modes, had), make)
+
+    def equal(self, first: Column, second: Column) -> Costs:
+        """Zero where two layouts are the same, and forbidden elsewhere."""
+
+        def make() -> Costs:
+            numbers: dict[Layout, int] = {}
+            a, b = (
+                np.array([numbers.setdefault(each, len(numbers)) for each in column.layouts])
+                for column in (first, second)
+            )
+            return np.where(a[:, None] == b, 0.0, np.inf)
+
+        return self.once(("equal", first, second), make)
+
+    def inward(self, kind: Type, source: Column, copies: _Copies, terms: Terms) -> Costs:
+        """From a producer to a copy."""
+
+        def make() -> Costs:
+            fresh = self.tables.transfer(kind, source, copies.column, terms)
+            if len(copies.modes) == 1:
+                return fresh
+            alias = self.equal(source, copies.column)
+            blocks = [alias, np.where(alias == 0, np.inf, fresh), np.zeros_like(fresh)]
+            return np.hstack([blocks[mode] for mode in copies.modes])
+
+        return self.once(("in", kind, source, copies, terms), make)
+
+    def keeping(self, before: _Copies, after: _Copies) -> Costs:
+        """From one group's copy to the next's. There is no point in keeping an alias."""
+
+        def make() -> Costs:
+            same = self.equal(before.column, after.column)
+            free, never = np.zeros_like(same), np.full_like(same, np.inf)
+            rows = [[free, free, never if mode is Mode.ALIAS else same] for mode in before.modes]
+            return np.block(rows)
+
+        return self.once(("keep", before, after), make)
+
+    def outward(
+        self, share: Share, copies: _Copies, target: Column, weight: float, alone: bool
+    ) -> Costs:
+        """From a copy to a use. If memory counts, a use may not need more of it than the copy."""
+
+        def make() -> Costs:
+            if alone:
+                table = self.equal(copies.column, target)
+            else:
+                table = self.tables.transfer(share.type, copies.column, target, Terms(weight))
+                if share.counted:
+                    table = np.where(copies.column.blocks[:, None] > target.blocks, np.inf, table)
+            return np.tile(table, (len(copies.modes), 1))
+
+        return self.once(("out", share.type, share.counted, copies, target, weight, alone), make)
+
+    def held(self, kind: Type, copies: _Copies, least: Mode) -> Any:
+        """The bytes of a copy in modes from `least` on."""
+
+        def make() -> Any:
+            sizes = self.tables.local_bytes(kind, copies.column)
+            return np.concatenate([sizes * (mode >= least) for mode in copies.modes])
+
+        return self.once(("held", kind.nbytes, copies, least), make)

@@ -1,0 +1,173 @@
+"""A graph with its rules, and with the places where partial sums are reduced.
+
+An operation that sums over a split factor leaves a partial sum. A move follows it at once, so that
+the full-size partial sum need not wait in memory for its consumer. The exception is a chain of
+linear operations that leads to another partial sum or round a loop. Such operations are `lasting`:
+they may work on partial sums, and the move that must reduce them comes after the last.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from planner.graph.ir import Crossing, Graph, Op, Role
+from planner.rules.einsum import Einsum, joined
+from planner.rules.registry import RuleBook
+
+_MERGES = ("add", "add_any", "sub")
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    graph: Graph
+    rules: tuple[Einsum, ...]
+    """By operation."""
+    lasting: frozenset[int]
+
+
+def build_program(graph: Graph, *, through_loops: bool) -> Program:
+    """Adds rules and moves. Partial sums outlast a loop's trips only if `through_loops`."""
+    book = RuleBook()
+    rules = [book.rule(graph, op) for op in graph.ops]
+    summing = _summed_results(graph, rules)
+    lasting = _Chains(graph, rules, summing, through_loops).lasting()
+
+    types = list(graph.types)
+    renamed: dict[int, int] = {}
+    ops: list[Op] = []
+    origins: list[int] = []
+    lasts: set[int] = set()
+    waiting: list[tuple[Op, bool]] = []
+
+    def flush() -> None:
+        for move, passes_on in waiting:
+            if passes_on:
+                lasts.add(len(ops))
+            ops.append(move)
+            origins.append(-1)
+        waiting.clear()
+
+    for index, op in enumerate(graph.ops):
+        if waiting and not (op.role is Role.SOURCE and op.scope == waiting[0][0].scope):
+            flush()
+        if any(value in renamed for value in op.operands):
+            op = op._replace(operands=tuple(renamed.get(value, value) for value in op.operands))
+        if index in lasting:
+            lasts.add(len(ops))
+        ops.append(op)
+        origins.append(index)
+        for value in op.results:
+            uses = graph.uses[value]
+            passes_on = len(uses) == 1 and _passes(rules, lasting, *uses[0])
+            if uses and (value in summing or (index in lasting and not passes_on)):
+                renamed[value] = len(types)
+                types.append(types[value])
+                move = Op(Role.MOVE, (value,), (renamed[value],), *op[3:7])
+                waiting.append((move, passes_on))
+    flush()
+    moved = replace(graph, ops=tuple(ops), types=tuple(types))
+    found = (
+        rules[i] if i >= 0 else book.rule(moved, op) for i, op in zip(origins, ops, strict=True)
+    )
+    return Program(moved, tuple(found), frozenset(lasts))
+
+
+def _passes(rules: list[Einsum], lasting: set[int], index: int, position: int) -> bool:
+    return index in lasting and position in rules[index].linear
+
+
+def _summed_results(graph: Graph, rules: list[Einsum]) -> set[int]:
+    return {
+        value
+        for op, rule in zip(graph.ops, rules, strict=True)
+        if rule.summed
+        for value, dims in zip(op.results, rule.results, strict=True)
+        if not set(rule.summed) <= set(joined(dims))
+    }
+
+
+class _Chains:
+    """Finds the lasting operations: assumes that all linear ones are, and strikes out the rest."""
+
+    def __init__(
+        self, graph: Graph, rules: list[Einsum], summing: set[int], through_loops: bool
+    ) -> None:
+        self.graph, self.rules, self.summing = graph, rules, summing
+        # A unit is one linear operation, or all the ends of one port.
+        self.units = [
+            [index]
+            for index, op in enumerate(graph.ops)
+            if op.role is Role.PRIMITIVE and rules[index].linear
+        ]
+        if through_loops:
+            crossings = (Crossing.CARRIED, Crossing.STACKED)
+            self.units += [
+                ends
+                for port, ends in zip(graph.ports, graph.port_ops, strict=True)
+                if ends and port.crossing in crossings and not port.type.host
+            ]
+        self.units.sort()
+        self.alive = {index for unit in self.units for index in unit}
+
+    def lasting(self) -> set[int]:
+        while True:
+            before = len(self.units)
+            for order, keep in ((self.units, self.fed), (self.units[::-1], self.pays)):
+                for unit in order:
+                    if unit[0] in self.alive and not keep(unit):
+                        self.alive.difference_update(unit)
+            self.units = [unit for unit in self.units if unit[0] in self.alive]
+            if len(self.units) == before:
+                return self.alive
+
+    def terms(self, unit: list[int]) -> list[int]:
+        """The values that would have to be partial sums. A carry may start from anything."""
+        graph = self.graph
+        return [
+            op.operands[position]
+            for index in unit
+            if not graph.is_outer(op := graph.ops[index])
+            for position in self.rules[index].linear
+            if not self.is_zero(op.operands[position])
+        ]
+
+    def is_zero(self, value: int) -> bool:
+        constants = self.graph.constants
+        scalar = value in constants and not self.graph.types[value].shape
+        return scalar and bool(np.asarray(constants[value]) == 0)
+
+    def fed(self, unit: list[int]) -> bool:
+        """Whether every term may be a partial sum that nothing else needs."""
+        graph, terms = self.graph, self.terms(unit)
+        shape = graph.types[terms[0]].shape if terms else None
+        result = graph.ops[unit[0]].results
+        if len(terms) > 1 and graph.types[result[0]].shape != shape:
+            return False
+        return bool(terms) and all(
+            len(graph.uses[value]) == 1
+            and graph.types[value].shape == shape
+            and (value in self.summing or graph.producers[value] in self.alive)
+            for value in terms
+        )
+
+    def goes_on(self, value: int) -> bool:
+        uses = self.graph.uses[value]
+        return len(uses) == 1 and _passes(self.rules, self.alive, *uses[0])
+
+    def pays(self, unit: list[int]) -> bool:
+        """Whether it saves a reduction, or leads to something that does."""
+        graph = self.graph
+        first = graph.ops[unit[0]]
+        if first.role is Role.PRIMITIVE:
+            merges = first.eqn.primitive.name in _MERGES and len(self.terms(unit)) > 1
+            return merges or bool(self.rules[unit[0]].summed) or self.goes_on(first.results[0])
+        sources = [op for index in unit if (op := graph.ops[index]).role is Role.SOURCE]
+        if graph.ports[first.port].crossing is Crossing.STACKED:
+            return self.goes_on(sources[0].results[0])
+        inner = [op for op in sources if not graph.is_outer(op)]
+        return len(inner) == 1 and not self.batched(inner[0]) and self.goes_on(inner[0].results[0])
+
+    def batched(self, op: Op) -> bool:
+        """Whether a loop has a predicate for each element, and so selects between its carries."""
+        ports = (self.graph.ports[port] for port in self.graph.scopes[op.scope].ports)
+        return any(port.crossing is Crossing.CONTROL and port.type.shape for port in ports)

@@ -1,0 +1,221 @@
+"""Searches a structure: one solve on a mesh of one or two axes, and several on more.
+
+Candidates multiply with each axis. From three axes up, the search starts from the ways of treating
+the mesh as two bundles of axes, then frees two axes at a time with the rest fixed, and last frees
+them all if that problem is small enough.
+"""
+
+import itertools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from planner.formulation.prediction import Prediction, predict
+from planner.formulation.problem import Decision, Round, formulate
+from planner.formulation.schedule import Schedule, build_schedule
+from planner.formulation.structure import Structure
+from planner.formulation.tables import Tables
+from planner.layouts.candidates import Domain
+from planner.layouts.layout import Axes
+from planner.solver import Infeasible, NoAnswer, Solution, least_peak, solve
+
+_TOLERANCE = 0.005
+_WIDEST = 4e6
+"""The most table entries with which all axes are freed at once."""
+_SWEEPS = 3
+_WORTHWHILE = 0.002
+"""A sweep over all pairs of axes is followed by another if it saved this share."""
+_TIGHTENINGS = 6
+
+Bundles = tuple[Axes, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    schedule: Schedule
+    prediction: Prediction
+    gap: float | None
+    timed_out: bool
+
+
+@dataclass(frozen=True, eq=False)
+class _Answer:
+    decision: Decision
+    solution: Solution
+
+
+class Search:
+    """Finds schedules for one structure, until `deadline` on the monotonic clock."""
+
+    def __init__(
+        self,
+        structure: Structure,
+        tables: Tables,
+        *,
+        deadline: float,
+        solver: Any = "highs",
+        progress: Callable[[float | None, float], None] | None = None,
+    ) -> None:
+        self.structure, self.tables = structure, tables
+        self.deadline, self.solver, self.progress = deadline, solver, progress
+        self.axes = tuple(tables.sizes)
+        self.every: Bundles = tuple((axis,) for axis in self.axes)
+        self.timed_out = False
+        self._whole: Round | None = None
+        self._bounds: dict[int, float] = {}
+
+    def whole(self) -> Round:
+        """The problem over all candidates."""
+        if self._whole is None:
+            self._whole = formulate(self.structure, self.tables, self.every, None)
+        return self._whole
+
+    def within(self, limit: int) -> Outcome | None:
+        """The quickest schedule found whose predicted peak is at most `limit`.
+
+        The problem leaves out some short-lived buffers, so a schedule may come out over the limit.
+        The search then runs again under a lower one.
+        """
+        allowed, answer = limit, None
+        for attempt in range(_TIGHTENINGS):
+            answer = self._quickest(allowed, answer)
+            if answer is None:
+                return None
+            outcome = self._outcome(answer)
+            excess = outcome.prediction.peak_bytes - limit
+            if excess <= 0:
+                return outcome
+            held = answer.solution.peak + self.structure.constant_bytes
+            allowed = min(allowed, held) - math.ceil(excess * 1.5**attempt)
+        return None
+
+    def smallest(self) -> Outcome | None:
+        """The schedule with the least memory, or `None` if the constraints allow none at all."""
+        answer = self._leanest()
+        if answer is None:
+            return None
+        held = answer.solution.peak + self.structure.constant_bytes
+        outcomes = [self._outcome(each) for each in (self._quickest(held, answer), answer) if each]
+        return min(outcomes, key=lambda outcome: outcome.prediction.peak_bytes)
+
+    def _outcome(self, answer: _Answer) -> Outcome:
+        schedule = build_schedule(self.structure, self.tables, answer.decision)
+        prediction = predict(schedule, self.tables)
+        # Only a bound under the user's own limit, which is the first, holds for their problem.
+        bound = max(self.structure.least_seconds, next(iter(self._bounds.values()), 0.0))
+        cost = max(answer.solution.cost, prediction.seconds)
+        gap = max(0.0, 1 - bound / cost) if cost else 0.0
+        return Outcome(schedule, prediction, gap, self.timed_out)
+
+    def _remaining(self) -> float:
+        return max(self.deadline - time.monotonic(), 0.01)
+
+    def _expired(self) -> bool:
+        self.timed_out = self.timed_out or time.monotonic() >= self.deadline
+        return self.timed_out
+
+    def _round(self, bundles: Bundles, base: _Answer | None) -> Round:
+        if bundles == self.every and len(bundles) <= 2:
+            return self.whole()
+        return formulate(self.structure, self.tables, bundles, base.decision if base else None)
+
+    def _solve(self, bundles: Bundles, base: _Answer | None, limit: int) -> _Answer | None:
+        current = self._round(bundles, base)
+        room = limit - self.structure.constant_bytes
+        if room < 0:
+            return None
+        try:
+            solution = solve(
+                replace(current.problem, limit=room if self.structure.holds else None),
+                time_limit=self._remaining(),
+                solver=self.solver,
+                tolerance=_TOLERANCE,
+                start=current.encode(base.decision) if base else None,
+                progress=self.progress,
+            )
+        except Infeasible:
+            return None
+        except NoAnswer:
+            self._expired()
+            return None
+        self.timed_out = self.timed_out or solution.timed_out
+        if bundles == self.every:
+            self._bounds[limit] = max(self._bounds[limit], solution.bound)
+        return _Answer(current.decode(solution.choices), solution)
+
+    def _halves(self) -> list[Bundles]:
+        return [(self.axes[:cut], self.axes[cut:]) for cut in range(len(self.axes) - 1, 0, -1)]
+
+    def _pairs(self) -> list[Bundles]:
+        return list(itertools.combinations(self.every[::-1], 2))
+
+    def _quickest(self, limit: int, start: _Answer | None) -> _Answer | None:
+        self._bounds.setdefault(limit, 0.0)
+        if len(self.axes) <= 2:
+            return self._solve(self.every, start, limit)
+        best = None
+        for bundles in self._halves():
+            if best is None or not self._expired():
+                best = _better(best, self._solve(bundles, None, limit))
+        if best is None:
+            best = self._leanest()
+            if best is None or best.solution.peak + self.structure.constant_bytes > limit:
+                return None
+        widen = self._entries() <= _WIDEST
+        for _ in range(0 if widen else _SWEEPS):
+            before = best.solution.cost
+            for bundles in self._pairs():
+                if not self._expired():
+                    best = _better(best, self._solve(bundles, best, limit)) or best
+            if best.solution.cost > before * (1 - _WORTHWHILE):
+                break
+        if widen and not self._expired():
+            best = _better(best, self._solve(self.every, best, limit))
+        return best
+
+    def _leanest(self) -> _Answer | None:
+        def attempt(bundles: Bundles, base: _Answer | None) -> _Answer | None:
+            current = self._round(bundles, base)
+            try:
+                solution = least_peak(current.problem, time_limit=max(self._remaining(), 1.0))
+            except (Infeasible, NoAnswer):
+                return base
+            if base is not None and base.solution.peak <= solution.peak:
+                return base
+            return _Answer(current.decode(solution.choices), solution)
+
+        if len(self.axes) <= 2:
+            return attempt(self.every, None)
+        best = attempt(self._halves()[0], None)
+        if best is None:
+            return attempt(self.every, None)
+        for bundles in self._pairs():
+            best = attempt(bundles, best)
+        return best
+
+    def _entries(self) -> int:
+        """About how many table entries the problem over all candidates has."""
+
+        def count(domain: Domain) -> int:
+            free = domain.fixed.count(None) if domain.fixed else len(domain.sizes)
+            axes = len(self.axes)
+            return (
+                sum(math.comb(axes, k) * math.perm(free + k - 1, k) for k in range(1, axes + 1)) + 1
+            )
+
+        counts = [count(domain) for domain in self.structure.nodes.domains]
+        entries = sum(counts[a.node] * counts[b.node] for _, a, b, _ in self.structure.links)
+        for share in self.structure.shares:
+            width = count(Domain(tuple(size for size in share.type.shape if size > 1)))
+            for group in share.groups:
+                ends = sum(counts[end.node] for end in (share.source, *group.targets))
+                entries += width * ends * (3 if share.counted else 1)
+        return entries
+
+
+def _better(old: _Answer | None, new: _Answer | None) -> _Answer | None:
+    if old is None or (new is not None and new.solution.cost < old.solution.cost):
+        return new
+    return old

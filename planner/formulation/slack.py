@@ -1,0 +1,70 @@
+"""Finds the transfers that nothing waits for, and how much compute each can hide behind.
+
+There are two kinds: a weight on its way to a matrix product, which can be fetched early, and a
+sum that is not needed until a later phase, such as a gradient. The least compute of each phase is
+shared out once among that phase's transfers, by their bytes, and no transfer gets more than lies
+between its value being ready and being needed.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from planner.formulation.lifetimes import Lifetimes
+from planner.formulation.program import Program
+from planner.graph.ir import Crossing, Phase, Role
+from planner.rules.einsum import Work
+
+_GIVEN = (Crossing.ARGUMENT, Crossing.SHARED, Crossing.SLICED)
+_MOVES = (Work.VIEW, Work.CHEAP)
+
+
+@dataclass(frozen=True, eq=False)
+class Slack:
+    early: list[bool]
+    """By value: whether it is ready when its scope starts, but for moving and converting it."""
+    windows: dict[tuple[int, int], float]
+    """Seconds, by value and the operation that needs it. Only these transfers can be combined."""
+
+
+def find_slack(program: Program, lives: Lifetimes, least_seconds: Sequence[float]) -> Slack:
+    """`least_seconds` is each operation's time if all devices share it."""
+    graph, rules = program.graph, program.rules
+    early = [producer < 0 for producer in graph.producers]
+    elapsed = [0.0] * len(graph.ops)
+    totals: dict[int, float] = defaultdict(float)
+    pools: dict[tuple[int, Phase], float] = defaultdict(float)
+    for index, op in enumerate(graph.ops):
+        elapsed[index] = totals[op.scope]
+        if rules[index].flops:
+            totals[op.scope] += least_seconds[index]
+            pools[op.scope, op.phase] += least_seconds[index]
+        if op.role is Role.SOURCE:
+            early[op.results[0]] = graph.ports[op.port].crossing in _GIVEN
+        elif rules[index].work in _MOVES and all(early[value] for value in op.operands):
+            for value in op.results:
+                early[value] = True
+
+    sites: list[tuple[int, int, float]] = []
+    needed = [len(graph.ops)] * len(graph.ops)
+    for index in range(len(graph.ops) - 1, -1, -1):
+        op = graph.ops[index]
+        users = [needed[user] for value in op.results for user, _ in graph.uses[value]]
+        needed[index] = min(users) if users and rules[index].work in _MOVES else index
+        if op.role is Role.MOVE:
+            later = needed[index]
+            if lives.phases[later] != lives.phases[index] or graph.ops[later].role is Role.SINK:
+                sites.append((op.operands[0], index, elapsed[later] - elapsed[index]))
+        elif rules[index].flops:
+            sites += [(value, index, elapsed[index]) for value in op.operands if early[value]]
+
+    demand: dict[tuple[int, Phase], int] = defaultdict(int)
+    for value, index, room in sites:
+        if room > 0:
+            demand[graph.ops[index].scope, graph.ops[index].phase] += graph.types[value].nbytes
+    windows = {}
+    for value, index, room in sites:
+        pool = graph.ops[index].scope, graph.ops[index].phase
+        share = pools[pool] * graph.types[value].nbytes / max(demand[pool], 1)
+        windows[value, index] = min(room, share)
+    return Slack(early, windows)

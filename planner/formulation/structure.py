@@ -1,0 +1,308 @@
+"""What there is to pay and to hold in memory, before any candidates are chosen."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.formulation.lifetimes import Lifetimes, Storage
+from planner.formulation.nodes import REPLICATED, End, Member, Nodes
+from planner.formulation.program import Program
+from planner.formulation.slack import Slack, find_slack
+from planner.graph.ir import Graph, Role, Type
+from planner.hardware.costs import CostModel
+from planner.rules.einsum import Work
+
+_SMALL = 1e-4
+"""Copies of a value below this share of the memory limit are not worth a choice of their own."""
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """An operation's work. Operations that are alike share one."""
+
+    member: Member
+    operands: tuple[Type, ...]
+    results: tuple[Type, ...]
+    reads: tuple[int, ...]
+    """The operands that it reads from memory."""
+    writes: tuple[int, ...]
+
+    @property
+    def dtype(self) -> str:
+        """The element type that it computes in."""
+        return str(self.operands[0].dtype) if self.member.rule.flops else "default"
+
+
+class Terms(NamedTuple):
+    """How a transfer is paid for."""
+
+    weight: float
+    window: float = 0.0
+    combined: bool = False
+
+
+class Link(NamedTuple):
+    """A value that is moved straight from where it is made to where it is needed."""
+
+    type: Type
+    source: End
+    target: End
+    terms: Terms
+
+
+class Group(NamedTuple):
+    """A value's uses in one phase. They start from one copy, whose layout is a node's choice."""
+
+    node: int
+    targets: tuple[End, ...]
+    start: int
+    end: int
+    terms: Terms
+    may_keep: bool
+    """Whether it may be the previous group's copy, held in between."""
+
+
+class Share(NamedTuple):
+    """A value that is moved by way of copies."""
+
+    type: Type
+    source: End
+    groups: tuple[Group, ...]
+    counted: bool
+    """Whether its copies count against the memory limit."""
+
+
+class Hold(NamedTuple):
+    """Memory that is held from `start` up to `end`, in the layout that `where` has."""
+
+    type: Type
+    where: End
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    program: Program
+    nodes: Nodes
+    lives: Lifetimes
+    slack: Slack
+    tasks: list[Task]
+    """By operation."""
+    work: list[tuple[tuple[tuple[Task, float], int], ...]]
+    """By node: how many times it has each task at each weight."""
+    links: list[Link]
+    shares: list[Share]
+    holds: list[Hold]
+    """Empty if the limit is too high to matter."""
+    passages: dict[tuple[int, int], Group | Terms]
+    """How a value gets to an operation outside its node."""
+    constant_bytes: int
+    least_seconds: float
+    """A bound on any plan's cost: all work shared by all devices, and nothing sent."""
+
+
+def build_structure(
+    program: Program,
+    nodes: Nodes,
+    lives: Lifetimes,
+    costs: CostModel,
+    *,
+    devices: int,
+    limit: int,
+    overlap: bool,
+) -> Structure:
+    graph = program.graph
+    tasks = _tasks(program, nodes, lives)
+    least_of = {task: _least_seconds(task, costs, devices) for task in dict.fromkeys(tasks)}
+    least = [least_of[task] for task in tasks]
+    weights = _scope_weights(graph, least)
+    work: list[Counter[tuple[Task, float]]] = [Counter() for _ in nodes.domains]
+    for index, op in enumerate(graph.ops):
+        work[nodes.of[index]][tasks[index], weights[op.scope]] += 1
+
+    slack = find_slack(program, lives, least)
+    last = [max([lives.until[user] for user, _ in uses], default=0) for uses in graph.uses]
+    constants = {id(graph.constants[v]): graph.types[v] for v in graph.constants if graph.uses[v]}
+    constant_bytes = sum(kind.nbytes for kind in constants.values() if kind.shape)
+    tight = 3 * _unsplit_peak(graph, lives, last) + constant_bytes > limit
+    flows = _Flows(
+        program, nodes, lives, slack, weights, overlap, limit * _SMALL if tight else None
+    )
+    for value, producer in enumerate(graph.producers):
+        if producer >= 0 and not graph.types[value].opaque:
+            flows.add(value, last[value])
+    return Structure(
+        program,
+        nodes,
+        lives,
+        slack,
+        tasks,
+        [tuple(each.items()) for each in work],
+        flows.links,
+        flows.shares,
+        flows.holds if tight else [],
+        flows.passages,
+        constant_bytes,
+        math.fsum(
+            weights[op.scope] * seconds for op, seconds in zip(graph.ops, least, strict=True)
+        ),
+    )
+
+
+def _tasks(program: Program, nodes: Nodes, lives: Lifetimes) -> list[Task]:
+    graph = program.graph
+    stored = [storage is not Storage.FUSED for storage in lives.storage]
+    known: dict[tuple[Member, tuple[int, ...], tuple[int, ...]], Task] = {}
+    tasks = []
+    for op, member in zip(graph.ops, nodes.members, strict=True):
+        rule = member.rule
+        reads: tuple[int, ...] = ()
+        writes: tuple[int, ...] = ()
+        if rule.work is Work.VIEW:
+            if op.operands and op.results and stored[op.operands[0]]:
+                stored[op.results[0]] = True
+        else:
+            reads = tuple(
+                [n for n, v in enumerate(op.operands) if stored[v] and n not in rule.untouched]
+            )
+            if rule.work is not Work.UPDATE:
+                writes = tuple([n for n, value in enumerate(op.results) if stored[value]])
+        task = known.get((member, reads, writes))
+        if task is None:
+            operands = tuple(graph.types[value] for value in op.operands[: len(rule.operands)])
+            results = tuple(graph.types[value] for value in op.results)
+            task = known[member, reads, writes] = Task(member, operands, results, reads, writes)
+        tasks.append(task)
+    return tasks
+
+
+def _least_seconds(task: Task, costs: CostModel, devices: int) -> float:
+    nbytes = sum(task.operands[n].nbytes for n in task.reads)
+    nbytes += sum(task.results[n].nbytes for n in task.writes)
+    if not nbytes and not task.member.rule.flops:
+        return 0.0
+    blocks = min(devices, math.prod(task.member.rule.sizes))
+    shared = np.array([[task.member.rule.flops], [nbytes]]) / blocks
+    return float(costs.compute_seconds(shared[0], shared[1], task.dtype)[0])
+
+
+def _scope_weights(graph: Graph, least: Sequence[float]) -> list[float]:
+    """How many times a step each scope's costs count.
+
+    A `cond` costs its dearest branch, which is not linear. Its branches get weights that add up
+    to one, nearly all of it on the one with the most work, so the objective stays a lower bound.
+    """
+    work = [0.0] * len(graph.scopes)
+    for op, seconds in zip(graph.ops, least, strict=True):
+        work[op.scope] += seconds
+    for number in range(len(graph.scopes) - 1, 0, -1):
+        work[graph.scopes[number].parent] += work[number] * graph.scopes[number].trips
+    weights = [1.0] * len(graph.scopes)
+    for op in graph.ops:
+        if op.role is Role.REGION:
+            shares = [float(graph.scopes[scope].trips) for scope in op.detail]
+            if graph.scopes[op.detail[0]].kind == "cond":
+                most = max(work[scope] for scope in op.detail)
+                shares = [max((work[s] / most) ** 4, 1e-3) if most else 1.0 for s in op.detail]
+                shares = [share / sum(shares) for share in shares]
+            for scope, share in zip(op.detail, shares, strict=True):
+                weights[scope] = weights[op.scope] * max(share, 1e-6)
+    return weights
+
+
+def _unsplit_peak(graph: Graph, lives: Lifetimes, last: Sequence[int]) -> int:
+    """The most bytes at once if nothing were split and nothing fused."""
+    changes = [0] * (len(graph.ops) + 3)
+    for value, producer in enumerate(graph.producers):
+        if producer >= 0:
+            end = len(graph.ops) if lives.storage[value] is Storage.KEPT else last[value]
+            changes[min(lives.born[value], end)] += graph.types[value].nbytes
+            changes[end + 1] -= graph.types[value].nbytes
+    return max(itertools.accumulate(changes))
+
+
+class _Flows:
+    """Decides for each value how it reaches its uses, and whose layout its memory follows."""
+
+    def __init__(
+        self,
+        program: Program,
+        nodes: Nodes,
+        lives: Lifetimes,
+        slack: Slack,
+        weights: Sequence[float],
+        overlap: bool,
+        large: float | None,
+    ) -> None:
+        self.graph, self.rules, self.nodes, self.lives = program.graph, program.rules, nodes, lives
+        self.slack, self.weights, self.overlap, self.large = slack, weights, overlap, large
+        self.links: list[Link] = []
+        self.shares: list[Share] = []
+        self.holds: list[Hold] = []
+        self.passages: dict[tuple[int, int], Group | Terms] = {}
+        self.next_node = len(nodes.domains)
+
+    def add(self, value: int, last: int) -> None:
+        kind, source = self.graph.types[value], self.nodes.origins[value]
+        storage, until = self.lives.storage[value], self.lives.until
+        end = len(self.graph.ops) + 1 if storage is Storage.KEPT else last + 1
+        outside: list[tuple[int, End]] = []
+        inside = -1
+        for user, position in self.graph.uses[value]:
+            target = End(self.nodes.of[user], self.nodes.members[user].operands[position])
+            if target == source:
+                inside = max(inside, until[user])
+            else:
+                outside.append((user, target))
+
+        if outside and (source.node != REPLICATED or kind.host):
+            first, target = outside[0]
+            counted = self.large is not None and kind.nbytes > self.large and not kind.host
+            one_place = all(other == target for _, other in outside)
+            # The first use takes over the buffer, so its layout is the one held from then on.
+            handed_over = storage is Storage.OWN and inside < first and one_place
+            one_phase = self.lives.phases[first] == self.lives.phases[outside[-1][0]]
+            if one_place and (not counted or (handed_over and one_phase)):
+                terms = self.terms(value, outside)
+                self.links.append(Link(kind, source, target, terms))
+                self.passages.update({(value, user): terms for user, _ in outside})
+                if handed_over and counted:
+                    self.holds.append(Hold(kind, target, first, end))
+                    end = first
+            else:
+                self.share(value, outside, counted)
+        if storage in (Storage.OWN, Storage.KEPT) and self.lives.born[value] < end:
+            self.holds.append(Hold(kind, source, self.lives.born[value], end))
+
+    def terms(self, value: int, uses: Sequence[tuple[int, End]]) -> Terms:
+        first = uses[0][0]
+        weight = self.weights[self.graph.ops[first].scope]
+        window = self.slack.windows.get((value, first))
+        if window is None:
+            return Terms(weight)
+        return Terms(weight, window if self.overlap else 0.0, combined=True)
+
+    def share(self, value: int, outside: list[tuple[int, End]], counted: bool) -> None:
+        groups: list[Group] = []
+        for _, run in itertools.groupby(outside, lambda use: counted and self.lives.phases[use[0]]):
+            uses = list(run)
+            heavy = any(self.rules[user].work in (Work.HEAVY, Work.VIEW) for user, _ in uses)
+            group = Group(
+                self.next_node,
+                tuple(dict.fromkeys(target for _, target in uses)),
+                uses[0][0],
+                max(self.lives.until[user] for user, _ in uses) + 1,
+                self.terms(value, uses),
+                may_keep=bool(groups) and heavy,
+            )
+            self.next_node += 1
+            groups.append(group)
+            self.passages.update({(value, user): group for user, _ in uses})
+        kind, source = self.graph.types[value], self.nodes.origins[value]
+        self.shares.append(Share(kind, source, tuple(groups), counted))

@@ -1,0 +1,148 @@
+"""Cost vectors and tables over candidates. Equal ones are made once, and are the same object."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from planner.formulation.structure import Task, Terms
+from planner.graph.ir import Type
+from planner.layouts.candidates import Domain, candidates
+from planner.layouts.layout import Axes, Layout, View
+from planner.layouts.routes import Column, Router, Step
+from planner.rules.einsum import Assignment, Split
+from planner.solver.problem import Costs
+
+_HIDDEN = 1e-4
+"""Hidden communication still costs this share of its time, so that ties go to less of it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """A node's candidates."""
+
+    assignments: list[Assignment]
+    index: dict[Assignment, int]
+
+
+class TaskCosts(NamedTuple):
+    """By candidate."""
+
+    compute: Costs
+    communication: Costs
+    """Of the collectives inside the operation; infinite where the split cannot be done."""
+    result_bytes: Costs
+
+
+class Tables:
+    def __init__(self, router: Router) -> None:
+        self.router = router
+        self.sizes = router.sizes
+        self._choices: dict[tuple[Domain, tuple[Axes, ...], Assignment | None], Choices] = {}
+        self._distinct: dict[tuple[Assignment, ...], Choices] = {}
+        self._views: dict[tuple[Choices, View], Column] = {}
+        self._columns: dict[tuple[Layout, ...], Column] = {}
+        self._tasks: dict[tuple[Choices, Task], TaskCosts] = {}
+        self._transfers: dict[tuple[Type, Column, Column, Terms], Costs] = {}
+        self._bytes: dict[tuple[int, Column], NDArray[np.int64]] = {}
+
+    def forget(self) -> None:
+        """Frees the tables between nodes, which the next set of candidates will hardly need."""
+        self._transfers.clear()
+
+    def choices(
+        self, domain: Domain, bundles: tuple[Axes, ...], base: Assignment | None
+    ) -> Choices:
+        key = (domain, bundles, base)
+        found = self._choices.get(key)
+        if found is None:
+            assignments = candidates(domain, self.sizes, bundles, base)
+            fresh = Choices(assignments, {each: n for n, each in enumerate(assignments)})
+            found = self._choices[key] = self._distinct.setdefault(tuple(assignments), fresh)
+        return found
+
+    def column(self, choices: Choices, view: View) -> Column:
+        found = self._views.get((choices, view))
+        if found is None:
+            layouts = [view.layout(each, self.sizes) for each in choices.assignments]
+            found = self._views[choices, view] = self.column_of(layouts)
+        return found
+
+    def column_of(self, layouts: Sequence[Layout]) -> Column:
+        key = tuple(layouts)
+        found = self._columns.get(key)
+        if found is None:
+            found = self._columns[key] = Column(key, self.sizes)
+        return found
+
+    def local_bytes(self, kind: Type, column: Column) -> NDArray[np.int64]:
+        key = (kind.nbytes, column)
+        found = self._bytes.get(key)
+        if found is None:
+            found = self._bytes[key] = kind.nbytes // column.blocks
+        return found
+
+    def split(self, task: Task, assignment: Assignment) -> Split:
+        """A node's assignment as one of its operations sees it."""
+        return Split(tuple([assignment[factor] for factor in task.member.factors]), self.sizes)
+
+    def exchanges(self, task: Task, assignment: Assignment) -> list[tuple[Step, int]] | None:
+        """The collectives inside an operation, each with its trips."""
+        rule, prices = task.member.rule, self.router.prices
+        wanted = rule.exchanges(self.split(task, assignment)) if rule.exchanges else ()
+        if wanted is None:
+            return None
+        found = []
+        for kind, named, size, dtype, trips in wanted:
+            if axes := tuple(axis for axis in self.sizes if axis in named):
+                nbytes = prices.nbytes(kind, size, dtype)
+                if rule.fixed is None:
+                    seconds = prices.seconds(kind, axes, nbytes)
+                else:  # the user's own, which nothing forbids
+                    seconds = prices.model.collective_seconds(kind, axes, nbytes)
+                found.append((Step(kind, axes, Layout(()), nbytes, seconds), trips))
+        return found
+
+    def task(self, choices: Choices, task: Task) -> TaskCosts:
+        found = self._tasks.get((choices, task))
+        if found is None:
+            found = self._tasks[choices, task] = self._task(choices, task)
+        return found
+
+    def _task(self, choices: Choices, task: Task) -> TaskCosts:
+        member, count = task.member, len(choices.assignments)
+
+        def total(kinds: Sequence[Type], views: Sequence[View], which: Sequence[int]) -> Costs:
+            sizes = (self.local_bytes(kinds[n], self.column(choices, views[n])) for n in which)
+            return sum(sizes, np.zeros(count))
+
+        compute, communication = np.zeros(count), np.zeros(count)
+        if task.reads or task.writes or member.rule.flops:
+            traffic = total(task.operands, member.operands, task.reads)
+            traffic += total(task.results, member.results, task.writes)
+            flops = np.zeros(count)
+            if member.rule.flops:
+                flops = member.rule.flops / self.column(choices, View((member.factors,))).blocks
+            compute = self.router.prices.model.compute_seconds(flops, traffic, task.dtype)
+        if member.rule.exchanges:
+            for n, assignment in enumerate(choices.assignments):
+                inside = self.exchanges(task, assignment)
+                communication[n] = (
+                    math.inf if inside is None else sum(s.seconds * trips for s, trips in inside)
+                )
+        held = total(task.results, member.results, range(len(task.results)))
+        return TaskCosts(compute, communication, held)
+
+    def transfer(self, kind: Type, sources: Column, targets: Column, terms: Terms) -> Costs:
+        """The exposed seconds a step of moving a value from each source to each target."""
+        key = (kind, sources, targets, terms)
+        found = self._transfers.get(key)
+        if found is None:
+            seconds = self.router.table(kind, sources, targets, terms.combined)
+            if terms.window:
+                seconds = np.maximum(seconds - terms.window, seconds * _HIDDEN)
+            found = self._transfers[key] = np.ascontiguousarray(seconds * terms.weight)
+        return found

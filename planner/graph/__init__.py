@@ -1,0 +1,1 @@
+"""jaxpr -> a flat list of operations over numbered values."""

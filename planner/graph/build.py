@@ -1,0 +1,232 @@
+"""Flattens a jaxpr into a `Graph`: calls are inlined, and loops and branches become regions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+from jax.sharding import NamedSharding
+
+from planner import compat
+from planner.graph.ir import Context, Crossing, Graph, Op, Phase, Port, Role, Scope, Type
+from planner.graph.prune import prune
+
+INLINED = compat.CALLS | {"custom_linear_solve", "optimization_barrier"}
+REGIONS = frozenset({"cond", "scan", "while"})
+PINS = frozenset({"reshard", "sharding_constraint"})
+
+
+def build_graph(jaxpr: Any, *, annotations: bool = True) -> Graph:
+    """The live operations of a closed jaxpr. Without `annotations`, its constraints are dropped."""
+    return prune(_Builder(annotations).function(jaxpr))
+
+
+def type_of(aval: Any) -> Type:
+    """The type of a value with this abstract value."""
+    if not isinstance(aval, jax.core.ShapedArray):
+        return Type((), None, 0, opaque=True)
+    shape, itemsize = tuple(aval.shape), aval.dtype.itemsize
+    host = aval.memory_space == jax.memory.Space.Host
+    return Type(shape, aval.dtype, itemsize, host, opaque=math.prod(shape) * itemsize == 0)
+
+
+class _Place(NamedTuple):
+    """Where in the program the builder stands."""
+
+    scope: int
+    phase: Phase
+    context: Context
+
+
+def _phase(names: Any) -> Phase:
+    text = str(names)
+    if text.rfind("rematted_computation") > text.rfind("transpose("):
+        return Phase.RECOMPUTE
+    if "transpose(" in text:
+        return Phase.BACKWARD
+    return Phase.FORWARD if "jvp(" in text else Phase.PLAIN
+
+
+class _Builder:
+    def __init__(self, annotations: bool) -> None:
+        self.annotations = annotations
+        self.ops: list[Op] = []
+        self.types: list[Type] = []
+        self.constants: dict[int, Any] = {}
+        self.scopes = [Scope(-1, "function", 1, ())]
+        self.ports: list[Port] = []
+        self._types: dict[Any, Type] = {}
+        self._phases: dict[Any, Phase] = {}
+
+    def function(self, closed: Any) -> Graph:
+        jaxpr, _ = compat.opened(closed)
+        at = _Place(0, Phase.PLAIN, Context(source_info_util.new_name_stack(), ()))
+        arguments = [self.port(Crossing.ARGUMENT, var) for var in jaxpr.invars]
+        values = self.inline(closed, self.sources(arguments, jaxpr.invars, at), at)
+        results = [self.port(Crossing.RESULT, var) for var in jaxpr.outvars]
+        self.sinks(results, values, at)
+        return Graph(
+            tuple(self.ops),
+            tuple(self.types),
+            self.constants,
+            tuple(self.scopes),
+            tuple(self.ports),
+            tuple(arguments),
+            tuple(results),
+        )
+
+    def type(self, var: Any) -> Type:
+        found = self._types.get(var.aval)
+        if found is None:
+            found = self._types[var.aval] = type_of(var.aval)
+        return found
+
+    def value(self, var: Any) -> int:
+        self.types.append(self.type(var))
+        return len(self.types) - 1
+
+    def constant(self, var: Any, content: Any) -> int:
+        value = self.value(var)
+        self.constants[value] = content
+        return value
+
+    def port(self, crossing: Crossing, var: Any) -> int:
+        self.ports.append(Port(crossing, self.type(var)))
+        return len(self.ports) - 1
+
+    def sources(self, ports: Sequence[int], variables: Sequence[Any], at: _Place) -> list[int]:
+        values = [self.value(var) for var in variables]
+        for port, value in zip(ports, values, strict=True):
+            self.ops.append(Op(Role.SOURCE, (), (value,), *at, port=port))
+        return values
+
+    def sinks(self, ports: Sequence[int], values: Sequence[int], at: _Place) -> None:
+        for port, value in zip(ports, values, strict=True):
+            self.ops.append(Op(Role.SINK, (value,), (), *at, port=port))
+
+    def inline(self, closed: Any, arguments: Sequence[int], at: _Place) -> list[int]:
+        jaxpr, consts = compat.opened(closed)
+        env = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, content in zip(jaxpr.constvars, consts, strict=True):
+            env[var] = self.constant(var, content)
+
+        def read(var: Any) -> int:
+            return self.constant(var, var.val) if isinstance(var, Literal) else env[var]
+
+        for eqn in jaxpr.eqns:
+            key = (at.context.names, eqn.source_info.name_stack)
+            phase = self._phases.get(key)
+            if phase is None:
+                phase = self._phases[key] = _phase(key[0] + key[1])
+            here = _Place(at.scope, phase, at.context)
+            results = self.equation(eqn, [read(var) for var in eqn.invars], here)
+            env.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def equation(self, eqn: JaxprEqn, operands: list[int], at: _Place) -> list[int]:
+        name, params = eqn.primitive.name, eqn.params
+        if name == "optimization_barrier":
+            self.ops.append(Op(Role.BARRIER, tuple(operands), (), *at, eqn, detail="user"))
+            return operands
+        if name in PINS:
+            sharding = params.get("sharding") or params["dst_sharding"]
+            if name == "reshard" and not sharding.mesh.explicit_axes:
+                return operands  # only changes the value's type, on entering `auto_axes`
+            return self.pins(operands, [sharding], eqn, at)
+        if name in INLINED or name in REGIONS:
+            names = at.context.names + eqn.source_info.name_stack
+            within = at._replace(context=Context(names, (eqn, *at.context.callers)))
+            nested = {"scan": self.scan, "while": self.loop, "cond": self.branch}
+            return nested.get(name, self.call)(eqn, operands, within)
+        results = [self.value(var) for var in eqn.outvars]
+        self.ops.append(Op(Role.PRIMITIVE, tuple(operands), tuple(results), *at, eqn))
+        if name == "device_put":
+            return self.pins(results, params["devices"], eqn, at)
+        # Under Explicit axes JAX itself writes replicated shardings here, so those say nothing.
+        typed = params.get("out_sharding") or params.get("sharding")
+        if isinstance(typed, NamedSharding) and any(typed.spec) and len(results) == 1:
+            return self.pins(results, [typed], eqn, at)
+        return results
+
+    def pins(
+        self, values: Sequence[int], shardings: Sequence[Any], eqn: JaxprEqn, at: _Place
+    ) -> list[int]:
+        pinned = list(values)
+        for index, (value, sharding) in enumerate(zip(values, shardings, strict=True)):
+            kind = self.types[value]
+            if self.annotations and isinstance(sharding, NamedSharding) and not kind.opaque:
+                pinned[index] = len(self.types)
+                self.types.append(kind)
+                self.ops.append(Op(Role.PIN, (value,), (pinned[index],), *at, eqn, detail=sharding))
+        return pinned
+
+    def call(self, eqn: JaxprEqn, operands: list[int], at: _Place) -> list[int]:
+        name, params = eqn.primitive.name, eqn.params
+        if name == "custom_linear_solve":
+            lengths = params["const_lengths"]
+            first = lengths.matvec + lengths.vecmat
+            operands = operands[first : first + lengths.solve] + operands[sum(lengths) :]
+            return self.inline(params["jaxprs"].solve, operands, at)
+        if name == "jit":
+            operands = self.pins(operands, params["in_shardings"], eqn, at)
+            results = self.inline(compat.callee(eqn), operands, at)
+            return self.pins(results, params["out_shardings"], eqn, at)
+        if name == "remat2" and params["differentiated"]:
+            # All that is left of a differentiated checkpoint is the barrier that keeps XLA from
+            # merging the recomputation with the forward pass.
+            flags = params["prevent_cse"]
+            flags = flags if isinstance(flags, tuple) else (flags,) * len(operands)
+            guarded = tuple(value for value, flag in zip(operands, flags, strict=True) if flag)
+            self.ops.append(Op(Role.BARRIER, guarded, (), *at, eqn))
+        return self.inline(compat.callee(eqn), operands, at)
+
+    def region(
+        self, eqn: JaxprEqn, blocks: int, trips: int, ports: Sequence[int], at: _Place
+    ) -> list[_Place]:
+        """Opens a region, and returns the place of each of its blocks."""
+        scopes = tuple(range(len(self.scopes), len(self.scopes) + blocks))
+        self.scopes += [Scope(at.scope, eqn.primitive.name, trips, tuple(ports))] * blocks
+        self.ops.append(Op(Role.REGION, (), (), *at, eqn, detail=scopes))
+        return [at._replace(scope=scope) for scope in scopes]
+
+    def block(self, closed: Any, ins: Sequence[int], outs: Sequence[int], at: _Place) -> None:
+        jaxpr, _ = compat.opened(closed)
+        self.sinks(outs, self.inline(closed, self.sources(ins, jaxpr.invars, at), at), at)
+
+    def scan(self, eqn: JaxprEqn, operands: list[int], at: _Place) -> list[int]:
+        body, _ = compat.opened(eqn.params["jaxpr"])
+        consts, carries = compat.scan_counts(eqn)
+        crossings = [Crossing.SHARED] * consts + [Crossing.CARRIED] * carries
+        crossings += [Crossing.SLICED] * (len(operands) - len(crossings))
+        ins = [self.port(*pair) for pair in zip(crossings, body.invars, strict=True)]
+        stacked = [self.port(Crossing.STACKED, var) for var in body.outvars[carries:]]
+        outs = ins[consts : consts + carries] + stacked
+        self.sinks(ins, operands, at)
+        (inside,) = self.region(eqn, 1, eqn.params["length"], ins + stacked, at)
+        self.block(eqn.params["jaxpr"], ins, outs, inside)
+        return self.sources(outs, eqn.outvars, at)
+
+    def loop(self, eqn: JaxprEqn, operands: list[int], at: _Place) -> list[int]:
+        params = eqn.params
+        tested, consts = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        shared = [self.port(Crossing.SHARED, var) for var in eqn.invars[:consts]]
+        carried = [self.port(Crossing.CARRIED, var) for var in eqn.invars[consts:]]
+        control = [self.port(Crossing.CONTROL, compat.opened(params["cond_jaxpr"])[0].outvars[0])]
+        self.sinks(shared + carried, operands, at)
+        test, body = self.region(eqn, 2, 1, shared + carried + control, at)
+        self.block(params["cond_jaxpr"], shared[:tested] + carried, control, test)
+        self.block(params["body_jaxpr"], shared[tested:] + carried, carried, body)
+        return self.sources(carried, eqn.outvars, at)
+
+    def branch(self, eqn: JaxprEqn, operands: list[int], at: _Place) -> list[int]:
+        branches = eqn.params["branches"]
+        control = [self.port(Crossing.CONTROL, eqn.invars[0])]
+        shared = [self.port(Crossing.SHARED, var) for var in eqn.invars[1:]]
+        chosen = [self.port(Crossing.CHOSEN, var) for var in eqn.outvars]
+        self.sinks(control + shared, operands, at)
+        places = self.region(eqn, len(branches), 1, control + shared + chosen, at)
+        for closed, inside in zip(branches, places, strict=True):
+            self.block(closed, shared, chosen, inside)
+        return self.sources(chosen, eqn.outvars, at)

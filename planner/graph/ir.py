@@ -1,0 +1,179 @@
+"""The graph: operations in program order, with loops and branches laid out flat.
+
+Every operation belongs to one scope (the function itself, a loop's body, a branch) and touches
+only that scope's values and constants. A value crosses from one scope to another through a port:
+a sink takes it on one side, and a source gives it on the other. All the sinks and sources of a
+port agree on one layout. A region is laid out as
+
+    outer sinks, the REGION operation, [inner sources, operations, inner sinks] ..., outer sources
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+
+class Type(NamedTuple):
+    """A value's global shape and element type."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    itemsize: int
+    host: bool = False
+    """Offloaded to the host's memory."""
+    opaque: bool = False
+    """A token, a reference or an empty array: nothing to lay out."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+
+class Role(Enum):
+    PRIMITIVE = auto()
+    SOURCE = auto()
+    SINK = auto()
+    REGION = auto()
+    """Runs the scopes in `detail`."""
+    PIN = auto()
+    """The user's sharding constraint, `detail`."""
+    BARRIER = auto()
+    """An optimization barrier on its operands. They keep their numbers on the other side."""
+    MOVE = auto()
+    """The identity: a place where a value may change layout."""
+
+
+class Phase(Enum):
+    PLAIN = auto()
+    FORWARD = auto()
+    RECOMPUTE = auto()
+    BACKWARD = auto()
+
+
+class Crossing(Enum):
+    """How a port takes a value across."""
+
+    ARGUMENT = auto()
+    RESULT = auto()
+    SHARED = auto()
+    """Into a region, unchanged."""
+    SLICED = auto()
+    """Into a scan, one leading slice a trip."""
+    CARRIED = auto()
+    STACKED = auto()
+    """Out of a scan, one leading slice a trip."""
+    CHOSEN = auto()
+    """Out of whichever branch ran."""
+    CONTROL = auto()
+    """A branch's index or a loop's predicate."""
+
+
+class Port(NamedTuple):
+    crossing: Crossing
+    type: Type
+    """As seen from the inside."""
+
+
+class Context(NamedTuple):
+    """What the calls that were inlined around an operation say about it."""
+
+    names: Any
+    """Their name stack."""
+    callers: tuple[JaxprEqn, ...]
+    """Their equations, innermost first."""
+
+
+class Op(NamedTuple):
+    role: Role
+    operands: tuple[int, ...]
+    results: tuple[int, ...]
+    scope: int
+    phase: Phase
+    context: Context
+    eqn: Any = None
+    port: int = -1
+    detail: Any = None
+
+    def located(self) -> Any:
+        """The innermost equation around this operation that the user's own code wrote."""
+        for eqn in (self.eqn, *self.context.callers):
+            if eqn is not None and source_info_util.summarize(eqn.source_info):
+                return eqn
+        return self.eqn
+
+    def source(self) -> str:
+        """The user's `file:line`, or an empty string."""
+        eqn = self.located()
+        summary = "" if eqn is None else source_info_util.summarize(eqn.source_info)
+        return summary.rpartition(" (")[0].rpartition(":")[0]
+
+
+class Scope(NamedTuple):
+    parent: int
+    """-1 for the function itself."""
+    kind: str
+    """"function", "scan", "while" or "cond"."""
+    trips: int
+    """For each run of the parent. An unknown count is one."""
+    ports: tuple[int, ...]
+    """Its region's ports."""
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    ops: tuple[Op, ...]
+    types: tuple[Type, ...]
+    """By value."""
+    constants: Mapping[int, Any]
+    """Literals and closed-over arrays by value. No operation makes them, and any scope may read."""
+    scopes: tuple[Scope, ...]
+    ports: tuple[Port, ...]
+    arguments: tuple[int, ...]
+    """The port of each argument."""
+    results: tuple[int, ...]
+
+    @cached_property
+    def producers(self) -> list[int]:
+        """The operation that makes each value, or -1."""
+        producers = [-1] * len(self.types)
+        for index, op in enumerate(self.ops):
+            for value in op.results:
+                producers[value] = index
+        return producers
+
+    @cached_property
+    def uses(self) -> list[list[tuple[int, int]]]:
+        """Each value's (operation, operand position) pairs, in order. Barriers do not count."""
+        uses: list[list[tuple[int, int]]] = [[] for _ in self.types]
+        for index, op in enumerate(self.ops):
+            if op.role is not Role.BARRIER:
+                for position, value in enumerate(op.operands):
+                    uses[value].append((index, position))
+        return uses
+
+    @cached_property
+    def port_ops(self) -> list[list[int]]:
+        """Each port's sinks and sources, in order."""
+        ends: list[list[int]] = [[] for _ in self.ports]
+        for index, op in enumerate(self.ops):
+            if op.port >= 0:
+                ends[op.port].append(index)
+        return ends
+
+    @cached_property
+    def _owners(self) -> dict[int, int]:
+        return {port: scope.parent for scope in self.scopes for port in scope.ports}
+
+    def is_outer(self, op: Op) -> bool:
+        """Whether a sink or source stands outside its region."""
+        return self._owners.get(op.port) == op.scope

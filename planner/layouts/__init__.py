@@ -1,0 +1,1 @@
+"""Layouts, an operation's candidates, and routes between layouts."""

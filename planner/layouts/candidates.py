@@ -1,0 +1,75 @@
+"""The one algorithm that turns any rule into candidates, by giving mesh axes to factors."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from planner.layouts.layout import Axes, Sizes
+from planner.rules.einsum import Assignment
+
+PARTIAL = 0
+"""The size of the factor that holds the axes over which an operation's operands are partial."""
+
+
+class Domain(NamedTuple):
+    """The assignments that some factors allow."""
+
+    sizes: tuple[int, ...]
+    chains: tuple[tuple[int, int], ...] = ()
+    """(major, minor) neighbours in one dimension: the minor splits only if the major is used up."""
+    fixed: tuple[Axes | None, ...] = ()
+    """If not empty, the axes that each factor must have, or `None` where it is free."""
+
+
+def candidates(
+    domain: Domain, sizes: Sizes, bundles: Sequence[Axes], base: Assignment | None = None
+) -> list[Assignment]:
+    """Every way to place each of `bundles`, as a unit, on one factor or on none.
+
+    Axes outside the bundles stay where `base` has them. The order is fixed, and `base` is always
+    among the answers.
+    """
+    fixed = domain.fixed or (None,) * len(domain.sizes)
+    taken = {axis for axes in fixed for axis in axes or ()}
+    moving = {axis for bundle in bundles for axis in bundle}
+    start = tuple(
+        pinned if pinned is not None else tuple(a for a in axes if a not in moving)
+        for pinned, axes in zip(fixed, base or ((),) * len(fixed), strict=True)
+    )
+    free = [factor for factor, pinned in enumerate(fixed) if pinned is None]
+    found = [start]
+    for whole_bundle in bundles:
+        bundle = tuple(axis for axis in whole_bundle if axis not in taken)
+        if bundle:
+            found = [
+                placed for old in found for placed in _placed(old, bundle, free, domain, sizes)
+            ]
+    valid = [each for each in found if _chains_hold(each, domain, sizes)]
+    return list(dict.fromkeys(valid if base is None else [*valid, base]))
+
+
+def _count(axes: Axes, sizes: Sizes) -> int:
+    return math.prod([sizes[axis] for axis in axes])
+
+
+def _placed(
+    old: Assignment, bundle: Axes, free: Sequence[int], domain: Domain, sizes: Sizes
+) -> list[Assignment]:
+    placed = [old]
+    for factor in free:
+        axes, size = old[factor], domain.sizes[factor]
+        if size == PARTIAL:
+            orders = [tuple(axis for axis in sizes if axis in axes + bundle)]
+        elif size % _count(axes + bundle, sizes) == 0:
+            orders = [axes[:at] + bundle + axes[at:] for at in range(len(axes), -1, -1)]
+        else:
+            continue
+        placed += [(*old[:factor], order, *old[factor + 1 :]) for order in orders]
+    return placed
+
+
+def _chains_hold(assignment: Assignment, domain: Domain, sizes: Sizes) -> bool:
+    return all(
+        not assignment[minor] or _count(assignment[major], sizes) == domain.sizes[major]
+        for major, minor in domain.chains
+    )

@@ -1,0 +1,1 @@
+"""graph + choices -> a function annotated with shardings."""

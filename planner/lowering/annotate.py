@@ -1,0 +1,217 @@
+"""Replays a schedule, with a sharding constraint on every layout and every step between them."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import source_info_util
+
+from planner.errors import PlannerError
+from planner.formulation.schedule import Action, Schedule, Transfer
+from planner.graph.ir import Crossing, Op, Role
+from planner.graph.replay import bind
+from planner.hardware.collectives import ALL_REDUCE, REDUCE_SCATTER
+from planner.layouts.layout import Layout, Sizes
+from planner.lowering.arrays import constrain, per_device, take_step
+from planner.lowering.regions import Held, run_region
+from planner.rules.einsum import Split, Work
+
+
+@dataclass(frozen=True, eq=False)
+class Annotated:
+    """A function from the flat arguments to the flat results, to be traced under an Auto mesh."""
+
+    schedule: Schedule
+    sizes: Sizes
+    explicit_scatter: bool
+    """Whether to spell out reduce-scatters, which some compilers would make all-reduces."""
+    guard_gathers: bool
+    """Whether to keep gathers from being hoisted or merged, which would cost memory."""
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        graph = self.schedule.structure.program.graph
+        taken = self.run(0, dict(zip(graph.arguments, arguments, strict=True)))
+        return [taken[port] for port in graph.results]
+
+    def run(self, scope: int, given: Mapping[int, Any]) -> Held:
+        return _Replay(self, given).run(self.by_scope[scope])
+
+    @cached_property
+    def by_scope(self) -> list[list[int]]:
+        graph = self.schedule.structure.program.graph
+        found: list[list[int]] = [[] for _ in graph.scopes]
+        for index, op in enumerate(graph.ops):
+            found[op.scope].append(index)
+        return found
+
+    @cached_property
+    def reduced_at_once(self) -> set[int]:
+        """The partial sums that annotations alone can reduce, in their very first step."""
+        kinds = (ALL_REDUCE,) if self.explicit_scatter else (ALL_REDUCE, REDUCE_SCATTER)
+        return {
+            transfer.source
+            for action in self.schedule.actions
+            for transfer in action.transfers
+            if transfer.step.kind in kinds and not transfer.step.layout.partial
+        }
+
+
+class _Replay:
+    """One trace of one scope."""
+
+    def __init__(self, annotated: Annotated, given: Mapping[int, Any]) -> None:
+        self.annotated, self.schedule = annotated, annotated.schedule
+        self.structure = self.schedule.structure
+        self.graph = self.structure.program.graph
+        self.given = dict(given)
+        self.taken: Held = {}
+        self.arrays: dict[int, Any] = {}
+        self.unstacked: set[int] = set()
+        """Partial sums held as the plain result, which the next constraint makes XLA reduce."""
+        self.latest: int | None = None
+        """The slot of the last array that could not have been computed in advance."""
+
+    def run(self, indices: Sequence[int]) -> Held:
+        outer = source_info_util.current_name_stack()
+        for index in indices:
+            op, action = self.graph.ops[index], self.schedule.actions[index]
+            with _located(op, outer):
+                for transfer in action.transfers:
+                    self.transfer(transfer, action)
+                results = self.operation(index, op, action)
+            self.arrays.update(zip(action.results, results, strict=True))
+            self.note_latest(index, action)
+        return self.taken
+
+    def read(self, slot: int) -> Any:
+        if slot in self.arrays:
+            return self.arrays[slot]
+        return self.graph.constants[self.schedule.slots[slot].value]
+
+    def layout(self, slot: int) -> Layout:
+        return self.schedule.slots[slot].layout
+
+    def constrained(self, array: Any, slot: int) -> Any:
+        value, layout = self.schedule.slots[slot]
+        return constrain(array, self.graph.types[value], layout)
+
+    def is_late(self, slot: int) -> bool:
+        value = self.schedule.slots[slot].value
+        kind = self.graph.types[value]
+        ordinary = not (kind.opaque or kind.host or slot in self.unstacked)
+        return ordinary and slot in self.arrays and not self.structure.slack.early[value]
+
+    def note_latest(self, index: int, action: Action) -> None:
+        op, rule = self.graph.ops[index], self.structure.program.rules[index]
+        if op.role in (Role.MOVE, Role.SOURCE) or rule.work is Work.HEAVY:
+            self.latest = next(filter(self.is_late, action.results), self.latest)
+
+    def transfer(self, transfer: Transfer, action: Action) -> None:
+        array = self.read(transfer.source)
+        if transfer.hoistable and self.annotated.guard_gathers:
+            # A barrier on the weight alone would still let the gather run at the very start.
+            anchor = next(filter(self.is_late, action.operands), self.latest)
+            if anchor is None:
+                array = jax.lax.optimization_barrier(array)
+            else:
+                array, self.arrays[anchor] = jax.lax.optimization_barrier(
+                    (array, self.read(anchor))
+                )
+                self.arrays[anchor] = self.constrained(self.arrays[anchor], anchor)
+            array = self.constrained(array, transfer.source)
+        value, source = self.schedule.slots[transfer.source]
+        if transfer.source in self.unstacked:
+            array = self.constrained(array, transfer.target)
+        else:
+            array = take_step(array, self.graph.types[value], source, transfer.step)
+        self.arrays[transfer.target] = array
+
+    def operation(self, index: int, op: Op, action: Action) -> Sequence[Any]:
+        operands = [self.read(slot) for slot in action.operands]
+        if op.role is Role.PRIMITIVE:
+            return self.primitive(index, op, action, operands)
+        if op.role is Role.SOURCE:
+            return [self.source(op, action.results[0])]
+        if op.role is Role.PIN:
+            if self.structure.program.rules[index].exchanges:  # it does not divide evenly
+                operands = [jax.lax.with_sharding_constraint(operands[0], op.detail.spec)]
+            return [self.constrained(operands[0], action.results[0])]
+        if op.role is Role.MOVE:
+            return operands
+        if op.role is Role.SINK:
+            self.taken[op.port] = operands[0]
+        elif op.role is Role.REGION:
+            ports = self.graph.scopes[op.detail[0]].ports
+            entering = {port: self.taken.pop(port) for port in ports if port in self.taken}
+            self.given.update(run_region(self.graph, op, entering, self.annotated.run))
+        elif operands:
+            for slot, array in zip(
+                action.operands, jax.lax.optimization_barrier(operands), strict=True
+            ):
+                self.arrays[slot] = self.constrained(array, slot)
+        return []
+
+    def source(self, op: Op, slot: int) -> Any:
+        array, crossing = self.given[op.port], self.graph.ports[op.port].crossing
+        if crossing is Crossing.STACKED and self.layout(slot).partial:
+            array = jnp.swapaxes(array, 0, 1)  # the scan stacked the trips in front of the terms
+        return array if crossing is Crossing.ARGUMENT else self.constrained(array, slot)
+
+    def primitive(self, index: int, op: Op, action: Action, operands: list[Any]) -> Sequence[Any]:
+        member = self.structure.nodes.members[index]
+        rule = member.rule
+        split = Split(tuple(action.assignment[f] for f in member.factors), self.annotated.sizes)
+        ins, outs = ([self.layout(s) for s in side] for side in (action.operands, action.results))
+        stacked = [0 if each.partial and op.operands[n] not in self.graph.constants else None
+                   for n, each in enumerate(ins)]  # fmt: skip
+        sums = any(each.partial for each in outs) and any(split.assignment[f] for f in rule.summed)
+        if rule.local and any(split.assignment):
+            return self.on_blocks(op, partial(rule.local, split), ins, outs, operands)
+        if sums and (0 in stacked or action.results[0] not in self.annotated.reduced_at_once):
+            return self.on_blocks(op, lambda run, *blocks: run(*blocks), ins, outs, operands)
+        if sums:
+            self.unstacked.update(action.results)
+            return bind(op.eqn, operands)
+        if 0 in stacked:
+            axes = [0 if each.partial else None for each in ins]
+            results = jax.vmap(lambda *terms: bind(op.eqn, terms), axes)(*operands)
+        else:
+            results = bind(op.eqn, operands)
+        return [self.constrained(*pair) for pair in zip(results, action.results, strict=True)]
+
+    def on_blocks(
+        self, op: Op, local: Any, ins: list[Layout], outs: list[Layout], operands: list[Any]
+    ) -> Sequence[Any]:
+        sizes = self.annotated.sizes
+
+        def checked(*blocks: Any) -> Sequence[Any]:
+            results = local(lambda *arrays, **params: bind(op.eqn, arrays, **params), *blocks)
+            for block, value, layout in zip(results, op.results, outs, strict=True):
+                cuts = (Layout((axes,)).blocks(sizes) for axes in layout.dims)
+                shape = tuple(
+                    n // cut for n, cut in zip(self.graph.types[value].shape, cuts, strict=True)
+                )
+                if block.shape != shape:
+                    raise PlannerError(
+                        f"On blocks of shapes {[each.shape for each in blocks]}, "
+                        f"{op.eqn.params.get('what', op.eqn.primitive.name)} at {op.source()} gave "
+                        f"a result of shape {block.shape}, where its rule says {shape}. It must "
+                        "take its shapes from its operands: wrap the function that builds it in "
+                        "planner.shardable, or name the dimension in `whole`."
+                    )
+            return results
+
+        return per_device(checked, ins, outs)(*operands)
+
+
+def _located(op: Op, outer: Any) -> contextlib.AbstractContextManager[Any]:
+    """Gives whatever is traced the user's source line and scope names."""
+    eqn = op.located()
+    if eqn is None:
+        return contextlib.nullcontext()
+    names = op.context.names + op.eqn.source_info.name_stack if op.eqn else op.context.names
+    return source_info_util.user_context(eqn.source_info.traceback, name_stack=outer + names)

@@ -1,0 +1,63 @@
+"""Puts traced arrays in layouts, and takes the steps between them.
+
+Auto axes cannot say that an array is a partial sum. So one that lasts is held as its terms,
+stacked along a new leading dimension that is split over the axes it is still to be summed over.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from planner.graph.ir import Type
+from planner.hardware.collectives import ALL_REDUCE, REDUCE_SCATTER
+from planner.layouts.layout import Layout
+from planner.layouts.routes import Step
+from planner.layouts.steps import SEED
+
+
+def held_spec(layout: Layout) -> PartitionSpec:
+    """The spec of the array that holds a value in `layout`."""
+    return Layout((layout.partial, *layout.dims)).spec() if layout.partial else layout.spec()
+
+
+def constrain(array: Any, kind: Type, layout: Layout) -> Any:
+    if kind.opaque or kind.host or not (kind.shape or layout.partial):
+        return array
+    return jax.lax.with_sharding_constraint(array, held_spec(layout))
+
+
+def per_device(
+    fn: Callable[..., Sequence[Any]], ins: Sequence[Layout], outs: Sequence[Layout]
+) -> Callable[..., Sequence[Any]]:
+    """`fn` from blocks to blocks, run on every device. A partial sum's block is one term."""
+
+    def body(*held: Any) -> tuple[Any, ...]:
+        blocks = fn(*(x[0] if each.partial else x for x, each in zip(held, ins, strict=True)))
+        return tuple(x[None] if each.partial else x for x, each in zip(blocks, outs, strict=True))
+
+    return jax.shard_map(
+        body,
+        in_specs=tuple(map(held_spec, ins)),
+        out_specs=tuple(map(held_spec, outs)),
+        check_vma=False,
+    )
+
+
+def take_step(array: Any, kind: Type, source: Layout, step: Step) -> Any:
+    """`array`, held in `source`, after `step`."""
+    if step.kind not in (SEED, ALL_REDUCE, REDUCE_SCATTER):
+        return constrain(array, kind, step.layout)
+
+    def local(block: Any) -> list[Any]:
+        if step.kind == SEED:
+            return [jnp.where(jax.lax.axis_index(step.axes) == 0, block, jnp.zeros_like(block))]
+        if step.kind == ALL_REDUCE:
+            return [jax.lax.psum(block, step.axes)]
+        (d,) = (d for d, axes in enumerate(source.dims) if axes != step.layout.dims[d])
+        order = step.layout.dims[d][len(source.dims[d]) :]
+        return [jax.lax.psum_scatter(block, order, scatter_dimension=d, tiled=True)]
+
+    return per_device(local, [source], [step.layout])(array)[0]

@@ -1,0 +1,73 @@
+"""Rebuilds loops and branches around their planned bodies."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from planner.graph.ir import Crossing, Graph, Op
+
+Held = dict[int, Any]
+"""Arrays by port."""
+RunScope = Callable[[int, Mapping[int, Any]], Held]
+"""Replays a scope, given what its sources give, and returns what its sinks took."""
+
+
+def run_region(graph: Graph, op: Op, entering: Held, run: RunScope) -> Held:
+    """What leaves the region through each port, given what its outer sinks took."""
+    scope = graph.scopes[op.detail[0]]
+
+    def through(crossing: Crossing, held: Held) -> Held:
+        ports = (port for port in scope.ports if graph.ports[port].crossing is crossing)
+        return {port: held[port] for port in ports if port in held}
+
+    shared, first = through(Crossing.SHARED, entering), through(Crossing.CARRIED, entering)
+    params = op.eqn.params
+    if scope.kind == "scan":
+
+        def trip(carried: Held, sliced: Held) -> tuple[Held, Held]:
+            taken = run(op.detail[0], shared | carried | sliced)
+            return through(Crossing.CARRIED, taken), through(Crossing.STACKED, taken)
+
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        last, stacked = jax.lax.scan(trip, first, through(Crossing.SLICED, entering), **options)
+        return last | stacked
+
+    if scope.kind == "while":
+
+        def test(carried: Held) -> Any:
+            (predicate,) = run(op.detail[0], shared | carried).values()
+            return predicate
+
+        def body(carried: Held) -> Held:
+            return run(op.detail[1], shared | carried)
+
+        (control,) = through(Crossing.CONTROL, dict(enumerate(graph.ports))).values()
+        if control.type.shape:
+            return _each_while(test, body, first)
+        return jax.lax.while_loop(test, body, first)
+
+    branches = [lambda scope=scope: run(scope, shared) for scope in op.detail]
+    if platforms := params.get("branches_platforms"):
+        pairs = zip(platforms, branches, strict=True)
+        by_name = {name: branch for names, branch in pairs for name in names or ("default",)}
+        return jax.lax.platform_dependent(**by_name)
+    (index,) = through(Crossing.CONTROL, entering).values()
+    return jax.lax.switch(index, branches)
+
+
+def _each_while(test: Callable[[Held], Any], body: Callable[[Held], Held], first: Held) -> Held:
+    """A loop under `vmap`: it runs until all are done, and leaves those that are done alone."""
+
+    def step(state: tuple[Any, Held]) -> tuple[Any, Held]:
+        going, carried = state
+
+        def choose(new: Any, old: Any) -> Any:
+            mask = jax.lax.broadcast_in_dim(going, new.shape, tuple(range(going.ndim)))
+            return jax.lax.select(mask, new, old)
+
+        carried = jax.tree.map(choose, body(carried), carried)
+        return test(carried), carried
+
+    return jax.lax.while_loop(lambda state: jnp.any(state[0]), step, (test(first), first))[1]

@@ -1,0 +1,69 @@
+"""Predicted figures beside compiled ones."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
+
+from planner.hardware.collectives import KINDS, Collective
+from planner.report import text
+
+TOLERANCE = 0.1
+"""The share by which one kind of collective's bytes may differ."""
+_NEGLIGIBLE = 1024
+"""A difference of this many bytes is no surprise: compilers merge and pad scalars."""
+
+
+class Side(Protocol):
+    @property
+    def collectives(self) -> tuple[Collective, ...]: ...
+
+    @property
+    def peak_bytes(self) -> int: ...
+
+
+def _bytes(side: Side, key: Callable[[Collective], Hashable]) -> Counter[Hashable]:
+    totals: Counter[Hashable] = Counter()
+    for each in side.collectives:
+        totals[key(each)] += each.bytes * each.trips
+    return totals
+
+
+def surprises(predicted: Side, compiled: Side, limit: int) -> list[str]:
+    """A sentence for each kind of collective whose bytes are off, and for a peak over `limit`."""
+    found = []
+    expected, actual = (_bytes(side, lambda each: each.kind) for side in (predicted, compiled))
+    for kind in KINDS:
+        excess = actual[kind] - expected[kind]
+        if abs(excess) > max(TOLERANCE * actual[kind], _NEGLIGIBLE):
+            more, less = (compiled, predicted) if excess > 0 else (predicted, compiled)
+            lines = _bytes(more, lambda each: (each.kind, each.source))
+            lines.subtract(_bytes(less, lambda each: (each.kind, each.source)))
+            known = [each.source for each in more.collectives if each.kind == kind and each.source]
+            where = max(known, key=lambda source: lines[kind, source], default="an unknown line")
+            found.append(
+                f"{kind}: {text.size(actual[kind])} compiled against {text.size(expected[kind])} "
+                f"predicted. Most of the difference is at {where}."
+            )
+    if compiled.peak_bytes > limit:
+        found.append(
+            f"The compiled peak, {text.size(compiled.peak_bytes)}, is over the limit of "
+            f"{text.size(limit)}. Search again with a lower memory_limit."
+        )
+    return found
+
+
+def render(predicted: Side, compiled: Side, found: Sequence[str]) -> str:
+    def cell(side: Side, kind: str, axes: tuple[str, ...]) -> str:
+        group = [each for each in side.collectives if (each.kind, each.axes) == (kind, axes)]
+        total = text.size(sum(each.bytes * each.trips for each in group))
+        return f"{total} in {sum(each.trips for each in group)}" if group else "-"
+
+    keys = sorted({(each.kind, each.axes) for each in predicted.collectives + compiled.collectives})
+    rows = [("a step, on one device", "predicted", "compiled")]
+    rows += [
+        (f"{kind} over {', '.join(axes)}", cell(predicted, kind, axes), cell(compiled, kind, axes))
+        for kind, axes in keys
+    ]
+    rows.append(("peak memory", text.size(predicted.peak_bytes), text.size(compiled.peak_bytes)))
+    verdict = ["Surprises", *text.table([(each,) for each in found])] if found else ["No surprises"]
+    return "\n".join([*text.table(rows), *verdict])

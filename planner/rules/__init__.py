@@ -1,0 +1,1 @@
+"""primitive -> factor rule, with one file for each family of primitives."""

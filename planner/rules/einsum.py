@@ -1,0 +1,157 @@
+"""The form that every rule takes: an einsum over factors.
+
+Each dimension of each operand and result lists the factors that it is made of, major first. To
+split an operation is to give mesh axes to its factors. A dimension that lists none stays whole.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import jax
+
+from planner.graph.ir import Type
+
+Dim = tuple[int, ...]
+Dims = tuple[Dim, ...]
+Assignment = tuple[tuple[str, ...], ...]
+"""The mesh axes of each factor, major first."""
+
+WHOLE: Dim = ()
+
+
+class Work(Enum):
+    """How a compiler treats an operation, which decides what it costs in time and memory."""
+
+    VIEW = auto()
+    """The same buffer under another shape."""
+    CHEAP = auto()
+    """Moves or converts elements. Fused into any consumer that fuses, or repeated for each."""
+    FUSED = auto()
+    """Elementwise arithmetic. Fused when all of its consumers end up in one kernel."""
+    REDUCE = auto()
+    """Fuses its operands, but writes its results."""
+    UPDATE = auto()
+    """Writes part of its first operand, in place."""
+    HEAVY = auto()
+    """A kernel of its own."""
+
+
+class Exchange(NamedTuple):
+    """A collective inside an operation, over `axes`, of `size` elements."""
+
+    kind: str
+    axes: tuple[str, ...]
+    size: int
+    dtype: Any
+    trips: int = 1
+
+
+class Call(NamedTuple):
+    """What a rule is given: one use of a primitive."""
+
+    name: str
+    operands: tuple[Type, ...]
+    results: tuple[Type, ...]
+    params: Mapping[str, Any]
+
+
+class Split(NamedTuple):
+    """An assignment of mesh axes to a rule's factors."""
+
+    assignment: Assignment
+    sizes: Mapping[str, int]
+
+    def axes(self, *dims: Dim) -> tuple[str, ...]:
+        """The mesh axes on some dimensions."""
+        return tuple(axis for dim in dims for factor in dim for axis in self.assignment[factor])
+
+    def count(self, *dims: Dim) -> int:
+        """Into how many blocks they cut those dimensions."""
+        return math.prod(self.sizes[axis] for axis in self.axes(*dims))
+
+    def shape(self, shape: Sequence[int], dims: Dims) -> tuple[int, ...]:
+        """The shape of one device's block."""
+        return tuple(size // self.count(dim) for size, dim in zip(shape, dims, strict=True))
+
+    def index(self, *dims: Dim) -> Any:
+        """Under `shard_map`, which of the blocks this device has."""
+        axes = self.axes(*dims)
+        return jax.lax.axis_index(axes) if axes else 0
+
+
+Bind = Callable[..., list[Any]]
+"""Binds the primitive to arrays, with keywords that replace its parameters."""
+
+
+@dataclass(frozen=True, eq=False)
+class Einsum:
+    operands: tuple[Dims, ...]
+    results: tuple[Dims, ...]
+    sizes: tuple[int, ...]
+    """The number of blocks along a factor must divide its size."""
+    work: Work = Work.HEAVY
+    flops: float = 0.0
+    summed: tuple[int, ...] = ()
+    """Factors whose splitting leaves a partial sum in each result that lacks them."""
+    linear: tuple[int, ...] = ()
+    """Operands that may all be partial sums, making the result one."""
+    untouched: tuple[int, ...] = ()
+    """Operands of which only a small part is read."""
+    local: Callable[..., Sequence[Any]] | None = None
+    """`local(split, bind, *blocks)` computes one device's results under `shard_map`. Rules have
+    it where XLA would not split the operation, or would move more data than it needs to."""
+    exchanges: Callable[[Split], Iterable[Exchange] | None] | None = None
+    """The collectives that a split needs, or `None` if it cannot be done."""
+    fixed: tuple[tuple[str, ...] | None, ...] | None = None
+    """The axes that the user has chosen for each factor, or `None` for one left open."""
+
+
+class Factors:
+    """Numbers a rule's factors as they are made."""
+
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+
+    def new(self, size: int) -> Dim:
+        """A dimension made of one new factor, or a whole one if `size` cannot be split."""
+        if size <= 1:
+            return WHOLE
+        self.sizes.append(int(size))
+        return (len(self.sizes) - 1,)
+
+    def each(self, shape: Sequence[int], whole: Iterable[int] = ()) -> Dims:
+        """A new factor for each dimension but those in `whole`."""
+        skip = set(whole)
+        return tuple(WHOLE if d in skip else self.new(size) for d, size in enumerate(shape))
+
+    def rule(
+        self, operands: Iterable[Sequence[Dim]], results: Iterable[Sequence[Dim]], **traits: Any
+    ) -> Einsum:
+        """The rule with these arrays. A factor that none of them has cannot be split."""
+        ins, outs = (tuple(tuple(dims) for dims in side) for side in (operands, results))
+        used = {factor for dims in ins + outs for factor in joined(dims)}
+        sizes = tuple(size if factor in used else 1 for factor, size in enumerate(self.sizes))
+        return Einsum(ins, outs, sizes, **traits)
+
+
+def whole(types: Iterable[Type]) -> list[Dims]:
+    """Dimensions for arrays that are not split."""
+    return [(WHOLE,) * len(each.shape) for each in types]
+
+
+def joined(dims: Iterable[Dim]) -> tuple[int, ...]:
+    """The factors of some dimensions."""
+    return tuple(factor for dim in dims for factor in dim)
+
+
+def replicated(call: Call) -> Einsum:
+    """Every device runs all of it."""
+    return Factors().rule(whole(call.operands), whole(call.results))
+
+
+def on_blocks(split: Split, bind: Bind, *blocks: Any) -> list[Any]:
+    """The `local` of a primitive whose parameters do not depend on the sizes that are split."""
+    return bind(*blocks)

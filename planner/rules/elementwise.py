@@ -1,0 +1,84 @@
+"""Operations on each element alone."""
+
+import jax.numpy as jnp
+
+from planner.rules.einsum import WHOLE, Call, Einsum, Factors, Work
+
+_ARITHMETIC = """
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj cos cosh cospi digamma div eq eq_to erf
+    erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag
+    integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul mulhi
+    ne neg nextafter not one_minus_square or polygamma polynomial population_count pow
+    random_gamma_grad real reduce_precision regularized_incomplete_beta rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub tan
+    tanh tanpi xor zeta
+"""
+_IDENTITIES = "layout_constraint name random_clone stage stop_gradient"
+
+
+def elementwise(call: Call, work: Work = Work.FUSED) -> Einsum:
+    """One factor a dimension. Scalars, and dimensions that are broadcast, take no part."""
+    factors = Factors()
+    shape = call.results[0].shape
+    dims = factors.each(shape)
+    operands = [
+        [dims[d] if size == shape[d] else WHOLE for d, size in enumerate(operand.shape)]
+        for operand in call.operands
+    ]
+    return factors.rule(operands, [dims] * len(call.results), work=work, linear=_linear(call, work))
+
+
+def _linear(call: Call, work: Work) -> tuple[int, ...]:
+    operands, result = call.operands, call.results[0]
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        exact = jnp.issubdtype(result.dtype, jnp.integer) and call.name in ("add", "sub")
+        return (0, 1) if exact else ()
+    if call.name == "convert_element_type":
+        # Rounding each term of a sum loses more than rounding the sum, so only widening passes.
+        source = operands[0]
+        floats = all(jnp.issubdtype(t.dtype, jnp.floating) for t in (source, result))
+        widens = source.dtype == result.dtype or source.itemsize < result.itemsize
+        return (0,) if floats and widens else ()
+    if call.name in ("add", "add_any", "sub"):
+        return (0, 1)
+    if call.name in ("mul", "div") and not operands[1].shape:
+        return (0,)
+    if call.name == "mul" and not operands[0].shape:
+        return (1,)
+    return (0,) if call.name == "neg" or work is Work.VIEW else ()
+
+
+def bitcast(call: Call) -> Einsum:
+    """Elementwise, but the extra last dimension of the narrower type stays whole."""
+    factors = Factors()
+    shapes = call.operands[0].shape, call.results[0].shape
+    dims = factors.each(min(shapes, key=len))
+    operand, result = (dims + (WHOLE,) * (len(shape) - len(dims)) for shape in shapes)
+    return factors.rule([operand], [result], work=Work.CHEAP)
+
+
+def side_by_side(call: Call) -> Einsum:
+    """Each operand becomes the result at its position, if there is one."""
+    factors = Factors()
+    if len(call.operands) == 1 and call.results:
+        dims = [factors.each(call.operands[0].shape)]
+    else:
+        # One axis cannot serve two factors, so the arrays share those of their leading dimensions.
+        shared: dict[tuple[int, int], tuple[int, ...]] = {}
+        for key in {key: None for each in call.operands for key in enumerate(each.shape)}:
+            shared[key] = factors.new(key[1])
+        dims = [tuple(shared[key] for key in enumerate(each.shape)) for each in call.operands]
+    return factors.rule(dims, dims[: len(call.results)], work=Work.REDUCE)
+
+
+RULES = {
+    **dict.fromkeys(_ARITHMETIC.split(), elementwise),
+    **dict.fromkeys(_IDENTITIES.split(), lambda call: elementwise(call, Work.VIEW)),
+    "bitcast_convert_type": bitcast,
+    "convert_element_type": lambda call: elementwise(call, Work.CHEAP),
+    "copy": lambda call: elementwise(call, Work.CHEAP),
+    "dce_sink": side_by_side,
+    "device_put": side_by_side,
+    "inspect_sharding": side_by_side,
+}

@@ -1,0 +1,229 @@
+"""Gather, scatter, and slices at offsets that are only known at run time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import GatherScatterMode
+
+from planner.hardware.collectives import ALL_REDUCE
+from planner.rules.einsum import (
+    WHOLE,
+    Bind,
+    Call,
+    Dim,
+    Dims,
+    Einsum,
+    Exchange,
+    Factors,
+    Split,
+    Work,
+    joined,
+    whole,
+)
+
+
+class _Indexing:
+    """The factors that a gather and a scatter share: of the array, the indices and the slices.
+
+    A dimension of the array may be split if slices span all of it, if it is a batch dimension of
+    the indices too, or, as a `lookup`, if each index picks one element of it.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        slices: Sequence[int],
+        numbers: tuple[Sequence[int], ...],
+        *,
+        lookups: bool,
+        loose: bool,
+    ) -> None:
+        window, dropped, self.indexed, batched, batched_indices = numbers
+        self.shape, indices = call.operands[0].shape, call.operands[1].shape
+        self.factors = Factors()
+        spanned = [d for d in range(len(self.shape)) if d not in (*dropped, *batched)]
+        self.extents = [1] * len(self.shape)
+        for d, position in zip(spanned, window, strict=True):
+            self.extents[d] = slices[position]
+
+        self.lookups = [
+            d for d in self.indexed if lookups and self.extents[d] == 1 and self.shape[d] > 1
+        ]
+        self.full = [d for d in spanned if self.extents[d] == self.shape[d]]
+        self.full = [d for d in self.full if d not in self.indexed]
+        free = {*self.lookups, *self.full, *batched}
+        self.array = self.factors.each(self.shape, set(range(len(self.shape))) - free)
+        paired = dict(zip(batched_indices, batched, strict=True))
+        rows = [
+            self.array[paired[d]] if d in paired else self.factors.new(size if loose else 1)
+            for d, size in enumerate(indices[:-1])
+        ]
+        self.loose = [dim for d, dim in enumerate(rows) if d not in paired]
+        self.indices = (*rows, WHOLE)
+        spans = iter(self.array[d] if d in self.full else WHOLE for d in spanned)
+        remaining = iter(rows)
+        self.slices = tuple(next(spans if d in window else remaining) for d in range(len(slices)))
+        self.looked_up = [self.array[d] for d in self.lookups]
+
+    def localize(self, split: Split, indices: Any) -> tuple[Any, Any, Any]:
+        """Indices into this device's block; which rows fall in it; which lie within the array."""
+        indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))
+        last = jnp.array([self.shape[d] - self.extents[d] for d in self.indexed], indices.dtype)
+        within = jnp.all((indices >= 0) & (indices <= last), -1)
+        columns, mine = [], True
+        for d, column in zip(self.indexed, jnp.unstack(indices, axis=-1), strict=True):
+            column = jnp.clip(column, 0, self.shape[d] - self.extents[d])
+            if split.count(self.array[d]) > 1:
+                size = self.shape[d] // split.count(self.array[d])
+                column -= split.index(self.array[d]) * size
+                mine &= (column >= 0) & (column < size)
+            columns.append(column)
+        return jnp.stack(columns, -1), mine, within
+
+
+def _adds(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.number))
+
+
+def gather(call: Call) -> Einsum:
+    """A device with part of a table looks up the rows it has, and leaves zeros for the rest."""
+    params, result = call.params, call.results[0]
+    n = params["dimension_numbers"]
+    numbers = (
+        n.offset_dims,
+        n.collapsed_slice_dims,
+        n.start_index_map,
+        n.operand_batching_dims,
+        n.start_indices_batching_dims,
+    )
+    plan = _Indexing(call, result.shape, numbers, lookups=_adds(result.dtype), loose=True)
+
+    def local(split: Split, bind: Bind, table: Any, indices: Any) -> list[Any]:
+        sizes = tuple(
+            table.shape[d] if d in plan.full else size
+            for d, size in enumerate(params["slice_sizes"])
+        )
+        if not split.axes(*plan.looked_up):
+            return bind(table, indices, slice_sizes=sizes)
+        indices, mine, within = plan.localize(split, indices)
+        loosened = {"unique_indices": False, "indices_are_sorted": False}
+        (rows,) = bind(table, indices, slice_sizes=sizes, mode=GatherScatterMode.CLIP, **loosened)
+        if params["mode"] == GatherScatterMode.FILL_OR_DROP:
+            fill = jnp.asarray(params["fill_value"], rows.dtype)
+            rows = jnp.where(jnp.expand_dims(within, n.offset_dims), rows, fill)
+        return [jnp.where(jnp.expand_dims(mine, n.offset_dims), rows, jnp.zeros_like(rows))]
+
+    return plan.factors.rule(
+        [plan.array, plan.indices],
+        [plan.slices],
+        summed=joined(plan.looked_up),
+        untouched=(0,),
+        local=local,
+    )
+
+
+def scatter(call: Call) -> Einsum:
+    """A device with part of the array drops the updates that fall outside it.
+
+    The updates themselves may be split if their order does not matter: added ones leave a partial
+    sum, and maxima and minima are all-reduced.
+    """
+    params, array = call.params, call.operands[0]
+    n = params["dimension_numbers"]
+    numbers = (
+        n.update_window_dims,
+        n.inserted_window_dims,
+        n.scatter_dims_to_operand_dims,
+        n.operand_batching_dims,
+        n.scatter_indices_batching_dims,
+    )
+    adds = call.name in ("scatter-add", "scatter-sub") and _adds(array.dtype)
+    combine = {"scatter-max": jax.lax.pmax, "scatter-min": jax.lax.pmin}.get(call.name)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        combine = None  # an all-reduce need not keep a NaN
+    loose = adds or combine is not None
+    plan = _Indexing(call, call.operands[2].shape, numbers, lookups=True, loose=loose)
+
+    def local(split: Split, bind: Bind, block: Any, indices: Any, updates: Any) -> list[Any]:
+        overrides: dict[str, Any] = {}
+        if split.axes(*plan.looked_up):
+            indices, mine, within = plan.localize(split, indices)
+            if params["mode"] != GatherScatterMode.CLIP:
+                mine &= within
+            indices = jnp.where(mine[..., None], indices, -1)
+            mode = GatherScatterMode.FILL_OR_DROP
+            overrides = {"mode": mode, "unique_indices": False, "indices_are_sorted": False}
+        axes = split.axes(*plan.loose)
+        if axes and adds:
+            block = jnp.where(split.index(*plan.loose) == 0, block, jnp.zeros_like(block))
+        (block,) = bind(block, indices, updates, **overrides)
+        return [combine(block, axes) if axes and combine else block]
+
+    def exchanges(split: Split) -> list[Exchange]:
+        size = array.size // split.count(*plan.array)
+        return [Exchange(ALL_REDUCE, split.axes(*plan.loose), size, array.dtype)]
+
+    return plan.factors.rule(
+        [plan.array, plan.indices, plan.slices],
+        [plan.array],
+        work=Work.HEAVY if adds else Work.UPDATE,
+        summed=joined(plan.loose) if adds else (),
+        untouched=(0,),
+        local=local,
+        exchanges=exchanges if combine else None,
+    )
+
+
+def _shared(dims: Dims, shape: Sequence[int], part: Sequence[int]) -> list[Dim]:
+    return [dim if a == b else WHOLE for dim, a, b in zip(dims, shape, part, strict=True)]
+
+
+def dynamic_slice(call: Call) -> Einsum:
+    factors, shape, part = Factors(), call.operands[0].shape, call.results[0].shape
+    dims = factors.each(shape, [d for d in range(len(shape)) if shape[d] != part[d]])
+
+    def local(split: Split, bind: Bind, block: Any, *starts: Any) -> list[Any]:
+        return bind(block, *starts, slice_sizes=split.shape(part, dims))
+
+    operands = [dims, *whole(call.operands[1:])]
+    return factors.rule(operands, [dims], work=Work.CHEAP, untouched=(0,), local=local)
+
+
+def dynamic_update_slice(call: Call) -> Einsum:
+    """Along a split dimension that is partly updated, each device writes what falls to it."""
+    factors, shape, part = Factors(), call.operands[0].shape, call.operands[1].shape
+    dims = factors.each(shape)
+    update_dims = _shared(dims, shape, part)
+
+    def local(split: Split, bind: Bind, block: Any, update: Any, *indices: Any) -> list[Any]:
+        starts = [index.astype(jnp.promote_types(index.dtype, jnp.int32)) for index in indices]
+        mine = None
+        for d, dim in enumerate(dims):
+            if dim == update_dims[d] or split.count(dim) == 1:
+                continue
+            size = block.shape[d]
+            width = min(size, part[d])
+            start = jnp.clip(starts[d], 0, shape[d] - part[d]) - split.index(dim) * size
+            starts[d] = jnp.clip(start, 0, size - width)
+            rows = starts[d] - start + jnp.arange(width)
+            update = jnp.take(update, rows, d, mode="clip")
+            others = [other for other in range(len(shape)) if other != d]
+            valid = jnp.expand_dims((rows >= 0) & (rows < part[d]), others)
+            mine = valid if mine is None else mine & valid
+        if mine is not None:
+            old = jax.lax.dynamic_slice(block, starts, update.shape, allow_negative_indices=False)
+            update = jax.lax.select(jnp.broadcast_to(mine, old.shape), update, old)
+        return bind(block, update, *starts)
+
+    operands = [dims, update_dims, *whole(call.operands[2:])]
+    return factors.rule(operands, [dims], work=Work.UPDATE, untouched=(0,), local=local)
+
+
+RULES = {
+    **{f"scatter{kind}": scatter for kind in ("", "-add", "-max", "-min", "-mul", "-sub")},
+    "dynamic_slice": dynamic_slice,
+    "dynamic_update_slice": dynamic_update_slice,
+    "gather": gather,
+}

@@ -1,0 +1,53 @@
+"""Random numbers. A split must give the very bits that one device would draw."""
+
+import jax
+
+from planner.rules.einsum import WHOLE, Call, Einsum, Factors, Work, on_blocks, replicated, whole
+from planner.rules.elementwise import bitcast, elementwise
+
+_COUNTER_BASED = ("key<fry>", "key<fry4>", "key<phx2>", "key<phx4>")
+
+
+def _counter_based(call: Call) -> bool:
+    """Whether each key, and each of its draws, is independent of the array around it."""
+    return any(str(each.dtype) in _COUNTER_BASED for each in (*call.operands, *call.results))
+
+
+def draw(call: Call) -> Einsum:
+    """The keys' dimensions, then new ones, whose elements are a hash of their position."""
+    if not _counter_based(call):
+        return replicated(call)
+    factors, keys, shape = Factors(), len(call.operands[0].shape), call.results[0].shape
+    by_position = call.name == "random_bits" and jax.config.jax_threefry_partitionable
+    dims = factors.each(shape, () if by_position else range(keys, len(shape)))
+    return factors.rule([dims[:keys]], [dims] * len(call.results), work=Work.REDUCE)
+
+
+def per_key(call: Call) -> Einsum:
+    return elementwise(call) if _counter_based(call) else replicated(call)
+
+
+def rejection_sampler(call: Call) -> Einsum:
+    """Loops until all of a key's draws are accepted, so only different keys can be apart."""
+    if not _counter_based(call):
+        return replicated(call)
+    factors, (keys, parameter) = Factors(), call.operands[:2]
+    shape = call.results[0].shape
+    if parameter.shape != shape or shape[: len(keys.shape)] != keys.shape:
+        return replicated(call)
+    batch = factors.each(keys.shape)
+    dims = batch + (WHOLE,) * (len(shape) - len(batch))
+    return factors.rule([batch, dims, *whole(call.operands[2:])], [dims], local=on_blocks)
+
+
+RULES = {
+    **dict.fromkeys(("philox2x32", "philox4x32", "threefry2x32", "threefry4x32"), elementwise),
+    "random_bits": draw,
+    "random_fold_in": per_key,
+    "random_gamma": rejection_sampler,
+    "random_poisson": rejection_sampler,
+    "random_seed": per_key,
+    "random_split": draw,
+    "random_unwrap": bitcast,
+    "random_wrap": bitcast,
+}

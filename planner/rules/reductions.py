@@ -1,0 +1,115 @@
+"""Operations along an axis: reductions, cumulative operations, sorting and FFTs."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from planner.hardware.collectives import ALL_GATHER, ALL_REDUCE
+from planner.rules.einsum import (
+    Bind,
+    Call,
+    Dims,
+    Einsum,
+    Exchange,
+    Factors,
+    Split,
+    Work,
+    joined,
+    on_blocks,
+    whole,
+)
+
+
+def _partition(dims: Dims, axes: Iterable[int]) -> tuple[Dims, Dims]:
+    """The dimensions that a reduction keeps, and those that it removes."""
+    gone = set(axes)
+    return tuple(x for d, x in enumerate(dims) if d not in gone), tuple(dims[d] for d in gone)
+
+
+def reduce_sum(call: Call) -> Einsum:
+    factors = Factors()
+    dims = factors.each(call.operands[0].shape)
+    kept, reduced = _partition(dims, call.params["axes"])
+    return factors.rule([dims], [kept], work=Work.REDUCE, summed=joined(reduced), linear=(0,))
+
+
+def reduce_other(call: Call) -> Einsum:
+    """A partial maximum or product does not last: it is all-reduced at once."""
+    factors, result = Factors(), call.results[0]
+    dims = factors.each(call.operands[0].shape)
+    kept, reduced = _partition(dims, call.params["axes"])
+
+    def exchanges(split: Split) -> list[Exchange]:
+        size = result.size // split.count(*kept)
+        return [Exchange(ALL_REDUCE, split.axes(*reduced), size, result.dtype)]
+
+    return factors.rule([dims], [kept], work=Work.REDUCE, exchanges=exchanges)
+
+
+def reduce_general(call: Call) -> Einsum:
+    """The user's own combiner, whose initial value need not be neutral, sees whole rows."""
+    factors, count = Factors(), len(call.results)
+    dims = factors.each(call.operands[0].shape, call.params["dimensions"])
+    kept, _ = _partition(dims, call.params["dimensions"])
+    operands = [dims] * count + whole(call.operands[count:])
+    return factors.rule(operands, [kept] * count, work=Work.REDUCE)
+
+
+def arg_extreme(call: Call) -> Einsum:
+    """Each device puts up its own best element, and the best of those wins."""
+    factors, operand, result = Factors(), call.operands[0], call.results[0]
+    dims = factors.each(operand.shape)
+    (axis,) = call.params["axes"]
+    kept, _ = _partition(dims, [axis])
+
+    def exchanges(split: Split) -> list[Exchange]:
+        size = result.size // split.count(*kept) * split.count(dims[axis])
+        axes = split.axes(dims[axis])
+        return [Exchange(ALL_GATHER, axes, size, each.dtype) for each in (operand, result)]
+
+    def local(split: Split, bind: Bind, block: Any) -> list[Any]:
+        (index,) = bind(block)
+        axes = split.axes(dims[axis])
+        if not axes:
+            return [index]
+        best = (jnp.max if call.name == "argmax" else jnp.min)(block, axis)
+        index += jnp.asarray(split.index(dims[axis]) * block.shape[axis], index.dtype)
+        (winner,) = bind(jax.lax.all_gather(best, axes), axes=(0,))
+        return [jnp.take_along_axis(jax.lax.all_gather(index, axes), winner[None], 0)[0]]
+
+    return factors.rule([dims], [kept], work=Work.REDUCE, local=local, exchanges=exchanges)
+
+
+def _along(call: Call, axes: Iterable[int], passes: float = 0.0) -> Einsum:
+    """Whole along `axes`, and independent along the other dimensions."""
+    factors, operand = Factors(), call.operands[0]
+    axes = [axis % len(operand.shape) for axis in axes]
+    dims = factors.each(operand.shape, axes)
+    depth = math.log2(math.prod(operand.shape[axis] for axis in axes))
+    return factors.rule(
+        [dims] * len(call.operands),
+        [dims] * len(call.results),
+        flops=passes * operand.size * depth,
+        local=on_blocks,
+    )
+
+
+def cumulative(call: Call) -> Einsum:
+    return _along(call, [call.params["axis"]])
+
+
+RULES = {
+    **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), cumulative),
+    **{f"reduce_{name}": reduce_other for name in ("and", "max", "min", "or", "prod", "xor")},
+    "approx_top_k": lambda call: _along(call, [call.params["reduction_dimension"]], 1),
+    "argmax": arg_extreme,
+    "argmin": arg_extreme,
+    "fft": lambda call: _along(call, range(-len(call.params["fft_lengths"]), 0), 5),
+    "reduce": reduce_general,
+    "reduce_sum": reduce_sum,
+    "sort": lambda call: _along(call, [call.params["dimension"]], 10),
+    "top_k": lambda call: _along(call, [call.params.get("axis", -1)], 1),
+}

@@ -1,0 +1,198 @@
+"""Operations that rearrange elements: reshape, broadcast, slice, concatenate and their kin."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from planner.hardware.collectives import PERMUTE
+from planner.rules.einsum import (
+    WHOLE,
+    Bind,
+    Call,
+    Dim,
+    Einsum,
+    Exchange,
+    Factors,
+    Split,
+    Work,
+    whole,
+)
+
+
+def reshape(call: Call) -> Einsum:
+    """Walks both shapes from the major end, sharing the common divisor of what is left of each.
+
+    A dimension's factors are the major part of it. Once the two sides lose step, nothing more is
+    shared until both are at the start of a dimension again.
+    """
+    factors = Factors()
+    order = call.params["dimensions"] or range(len(call.operands[0].shape))
+    left = [call.operands[0].shape[d] for d in order]
+    right = list(call.results[0].shape)
+    ins: list[Dim] = [WHOLE] * len(left)
+    outs: list[Dim] = [WHOLE] * len(right)
+    i = j = 0
+    while i < len(left) and j < len(right):
+        if left[i] == 1:
+            i += 1
+        elif right[j] == 1:
+            j += 1
+        elif (common := math.gcd(left[i], right[j])) > 1:
+            dim = factors.new(common)
+            ins[i], outs[j] = ins[i] + dim, outs[j] + dim
+            left[i], right[j] = left[i] // common, right[j] // common
+        else:
+            consumed, produced = left[i], right[j]
+            while consumed != produced:
+                if consumed < produced:
+                    i += 1
+                    consumed *= left[i]
+                else:
+                    j += 1
+                    produced *= right[j]
+            i, j = i + 1, j + 1
+    operand = [ins[list(order).index(d)] for d in range(len(ins))]
+    return factors.rule([operand], [outs], work=Work.VIEW, linear=(0,))
+
+
+def transpose(call: Call) -> Einsum:
+    factors = Factors()
+    dims = factors.each(call.operands[0].shape)
+    result = [dims[d] for d in call.params["permutation"]]
+    return factors.rule([dims], [result], work=Work.VIEW, linear=(0,))
+
+
+def squeeze(call: Call) -> Einsum:
+    factors = Factors()
+    dims = factors.each(call.operands[0].shape)
+    result = [dim for d, dim in enumerate(dims) if d not in call.params["dimensions"]]
+    return factors.rule([dims], [result], work=Work.VIEW, linear=(0,))
+
+
+def broadcast(call: Call) -> Einsum:
+    """New and stretched dimensions have factors that the operand lacks."""
+    factors = Factors()
+    source, result = call.operands[0], call.results[0]
+    dims = factors.each(result.shape)
+    kept = zip(call.params["broadcast_dimensions"], source.shape, strict=True)
+    operand = [dims[d] if size > 1 else WHOLE for d, size in kept]
+    if source.size == result.size:
+        return factors.rule([operand], [dims], work=Work.VIEW, linear=(0,))
+    return factors.rule([operand], [dims], work=Work.CHEAP)
+
+
+def generated(call: Call) -> Einsum:
+    """Any device can make any block."""
+    factors = Factors()
+    dims = factors.each(call.results[0].shape)
+    return factors.rule(whole(call.operands), [dims], work=Work.CHEAP)
+
+
+def _whole_along(call: Call, changed: Iterable[int], arrays: int, **traits: Any) -> Einsum:
+    """The first `arrays` operands and all results share every dimension but the `changed` ones."""
+    factors = Factors()
+    dims = factors.each(call.operands[0].shape, changed)
+    operands = [dims] * arrays + whole(call.operands[arrays:])
+    return factors.rule(operands, [dims] * len(call.results), work=Work.CHEAP, **traits)
+
+
+def _resized(call: Call) -> list[int]:
+    pairs = zip(call.operands[0].shape, call.results[0].shape, strict=True)
+    return [d for d, (before, after) in enumerate(pairs) if before != after]
+
+
+def slice_(call: Call) -> Einsum:
+    return _whole_along(call, _resized(call), 1, untouched=(0,))
+
+
+def pad(call: Call) -> Einsum:
+    padded = [d for d, config in enumerate(call.params["padding_config"]) if any(config)]
+    return _whole_along(call, padded, 1)
+
+
+def concatenate(call: Call) -> Einsum:
+    return _whole_along(call, [call.params["dimension"]], len(call.operands))
+
+
+def split_(call: Call) -> Einsum:
+    return _whole_along(call, [call.params["axis"]], 1)
+
+
+def tile(call: Call) -> Einsum:
+    return _whole_along(call, _resized(call), 1)
+
+
+def stack(call: Call) -> Einsum:
+    factors = Factors()
+    dims, axis = factors.each(call.operands[0].shape), call.params["axis"]
+    result = (*dims[:axis], WHOLE, *dims[axis:])
+    return factors.rule([dims] * len(call.operands), [result], work=Work.CHEAP)
+
+
+def unstack(call: Call) -> Einsum:
+    factors = Factors()
+    dims, axis = factors.each(call.results[0].shape), call.params["axis"]
+    operand = (*dims[:axis], WHOLE, *dims[axis:])
+    return factors.rule([operand], [dims] * len(call.results), work=Work.CHEAP)
+
+
+def reverse(call: Call) -> Einsum:
+    """Along a reversed dimension, each device reverses its block and trades it with its mirror."""
+    factors = Factors()
+    operand = call.operands[0]
+    dims = factors.each(operand.shape)
+    mirrored = [dims[d] for d in call.params["dimensions"]]
+
+    def exchanges(split: Split) -> list[Exchange]:
+        size = operand.size // split.count(*dims)
+        return [Exchange(PERMUTE, split.axes(*mirrored), size, operand.dtype)]
+
+    def local(split: Split, bind: Bind, block: Any) -> list[Any]:
+        (block,) = bind(block)
+        return [shift(block, split, mirrored, lambda index, count: count - 1 - index)]
+
+    return factors.rule([dims], [dims], work=Work.CHEAP, local=local, exchanges=exchanges)
+
+
+def shift(block: Any, split: Split, dims: list[Dim], target: Any) -> Any:
+    """Sends block `index` to `target(index, count)`. A device that is sent nothing gets zeros."""
+    axes, count = split.axes(*dims), split.count(*dims)
+    if not axes:
+        return block
+    # `ppermute` numbers devices in the mesh's order of axes, whatever order it is given them in.
+    in_mesh = sorted(axes, key=list(split.sizes).index)
+    strides = {
+        a: math.prod(split.sizes[b] for b in in_mesh[n + 1 :]) for n, a in enumerate(in_mesh)
+    }
+
+    def device(index: int) -> int:
+        number = 0
+        for axis in reversed(axes):
+            index, coordinate = divmod(index, split.sizes[axis])
+            number += coordinate * strides[axis]
+        return number
+
+    pairs = [(index, target(index, count)) for index in range(count)]
+    pairs = [(device(source), device(to)) for source, to in pairs if 0 <= to < count]
+    return jax.lax.ppermute(block, tuple(in_mesh), pairs)
+
+
+RULES = {
+    "broadcast_in_dim": broadcast,
+    "concatenate": concatenate,
+    "empty": generated,
+    "empty2": generated,
+    "iota": generated,
+    "pad": pad,
+    "reshape": reshape,
+    "rev": reverse,
+    "slice": slice_,
+    "split": split_,
+    "squeeze": squeeze,
+    "stack": stack,
+    "tile": tile,
+    "transpose": transpose,
+    "unstack": unstack,
+}
