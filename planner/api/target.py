@@ -14,7 +14,7 @@ from planner.api.cluster import Cluster
 from planner.backend import registry
 from planner.backend.contract import Backend
 from planner.backend.generic import guessed_profile
-from planner.backend.optimization import KNOWN, REDUCE_SCATTER, Optimization
+from planner.backend.optimization import KNOWN, REDUCE_SCATTER, USER_OPTIONS, Optimization
 from planner.errors import PlannerError
 from planner.hardware import fields
 from planner.hardware.collectives import Collective
@@ -258,5 +258,5 @@ def _for_hook(
         if name in off and each.disabled_options
     ]
     if compiler_options is not None and (own := fields.table("compiler_options", compiler_options)):
-        passed.append(Optimization("compiler_options", compiler_options=own))
+        passed.append(Optimization(USER_OPTIONS, compiler_options=own))
     return tuple(passed)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,13 @@ import jax
 from jax.sharding import Mesh
 
 from planner.backend.compiled import read_collectives
-from planner.backend.optimization import DEFERRED_REDUCTION, REDUCE_SCATTER, Optimization
-from planner.errors import PlannerError
+from planner.backend.optimization import (
+    DEFERRED_REDUCTION,
+    REDUCE_SCATTER,
+    USER_OPTIONS,
+    Optimization,
+)
+from planner.errors import PlannerError, PlannerWarning
 from planner.hardware import hosts
 from planner.hardware.collectives import Collective
 from planner.hardware.costs import CostModel
@@ -74,9 +81,31 @@ class Backend:
     def compile(
         self, lowered: jax.stages.Lowered, optimizations: Sequence[Optimization]
     ) -> jax.stages.Compiled:
-        """Compiles the annotated module. Later optimizations' options override earlier ones'."""
+        """Compiles the annotated module. Later optimizations' options override earlier ones'.
+
+        Compilers retire options. One that a backend asks for in vain is dropped with a warning.
+        """
         options = {k: v for each in optimizations for k, v in each.compiler_options.items()}
-        return lowered.compile(compiler_options=options or None)
+        owners = {key: each.name for each in optimizations for key in each.compiler_options}
+        while True:
+            try:
+                return lowered.compile(compiler_options=options or None)
+            except jax.errors.JaxRuntimeError as error:
+                match = re.search(r"No such compile option: '(.*?)'", str(error))
+                if match is None or match[1] not in options:
+                    raise
+            if owners[match[1]] == USER_OPTIONS:
+                raise PlannerError(
+                    f"compiler_options has {match[1]!r}, which this compiler does not know. "
+                    "Correct or remove it."
+                )
+            warnings.warn(
+                f"This compiler has no option {match[1]!r}, so the optimization "
+                f"{owners[match[1]]!r} may not apply. Upgrade the backend {self.name!r}.",
+                PlannerWarning,
+                stacklevel=2,
+            )
+            del options[match[1]]
 
     def devices(self, topology: Topology) -> Sequence[Any]:
         """Devices to compile for, attached or compile-only, in the grid's row-major order."""

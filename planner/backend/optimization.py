@@ -4,10 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from planner.hardware.collectives import KINDS
+
 REDUCE_SCATTER = "reduce_scatter"
 COLLECTIVE_COMBINING = "collective_combining"
 OVERLAP = "overlap"
 DEFERRED_REDUCTION = "deferred_reduction"
+USER_OPTIONS = "compiler_options"
+"""The name under which the compile hook gets the user's own options, last."""
 KNOWN = (REDUCE_SCATTER, COLLECTIVE_COMBINING, OVERLAP, DEFERRED_REDUCTION)
 
 
@@ -34,3 +38,5 @@ class Optimization:
     """Compiler options that turn it off, where the compiler would do it unasked."""
     explicit: bool = False
     threshold_bytes: int = 0
+    kinds: tuple[str, ...] = KINDS
+    """The collectives that the compiler combines, or overlaps."""

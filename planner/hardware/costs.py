@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from planner.hardware.collectives import ALL_REDUCE, ALL_TO_ALL, PERMUTE
+from planner.hardware.collectives import ALL_REDUCE, ALL_TO_ALL, PERMUTE, Collective
 from planner.hardware.topology import Topology
 
 
@@ -44,6 +44,10 @@ class CostModel:
     def wire_itemsize(self, kind: str, dtype: Any) -> int:
         """Bytes that one element of `dtype` takes in a collective, if the compiler widens it."""
         return int(dtype.itemsize)
+
+    def legs(self, collective: Collective) -> tuple[Collective, ...]:
+        """The collectives that the compiled module holds for one, if the compiler splits it up."""
+        return (collective,)
 
     def can_scatter(self, axes: tuple[str, ...]) -> bool:
         """Whether a reduce-scatter over `axes` stays one, rather than becoming an all-reduce."""

@@ -1,5 +1,6 @@
 """The topology of devices in hosts, where each kind of link joins groups of the kind before."""
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -33,29 +34,38 @@ def described(profile: Profile, request: Request) -> Topology:
     return _nested(profile, hosts, devices // hosts)
 
 
-def attached(profile: Profile, devices: Sequence[Any]) -> Topology:
-    """Takes each process for a host, or for a part of one if its devices do not fill it.
+def attached(
+    profile: Profile, devices: Sequence[Any], domains: Sequence[int] | None = None
+) -> Topology:
+    """Takes each process for a host, or for a part of one if it drives only a part.
 
-    Processes that share a host are taken to have consecutive indices.
+    Processes that share a host are taken to have consecutive indices. A backend that knows which
+    devices the innermost link joins says so in `domains`, with a number for each device.
     """
-    per_process = Counter(device.process_index for device in devices)
-    rank = {process: i for i, process in enumerate(sorted(per_process))}
-    width = max(per_process.values())
-    seats: Counter[int] = Counter()
+    processes = [device.process_index for device in devices]
+    sizes = Counter(processes if domains is None else domains)
+    width = max(sizes.values())
+    free = {key: rank * width for rank, key in enumerate(sorted(sizes))}
     number = {}
-    for device in sorted(devices, key=lambda device: device.id):
-        number[device.id] = rank[device.process_index] * width + seats[device.process_index]
-        seats[device.process_index] += 1
-    sharing = _processes_per_host(devices, _devices_per_host(profile), width)
-    topology = _nested(profile, -(-len(rank) // sharing), width * sharing)
-    places = tuple(_unravel(number[device.id], topology.grid) for device in devices)
-    return Topology(
-        profile,
-        levels=topology.levels,
-        places=places,
-        num_workers=len(rank),
-        resources_per_worker=_resources(profile, width),
+    for device, key in sorted(zip(devices, domains or processes, strict=True), key=_by_id):
+        number[device.id] = free[key]
+        free[key] += 1
+    if domains is None:
+        sharing = _processes_per_host(devices, _devices_per_host(profile), width)
+        topology = _nested(profile, -(-len(sizes) // sharing), width * sharing)
+    else:
+        inner, outer = profile.links[0], profile.links[-1]
+        topology = Topology(profile, levels=(Level(len(sizes), outer), Level(width, inner)))
+    return dataclasses.replace(
+        topology,
+        places=tuple(_unravel(number[device.id], topology.grid) for device in devices),
+        num_workers=len(set(processes)),
+        resources_per_worker=_resources(profile, max(Counter(processes).values())),
     )
+
+
+def _by_id(pair: tuple[Any, int]) -> int:
+    return pair[0].id
 
 
 def _processes_per_host(devices: Sequence[Any], full: int | None, width: int) -> int:

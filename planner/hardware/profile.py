@@ -87,6 +87,11 @@ class Profile:
     def __hash__(self) -> int:
         return hash((self.name, self.memory_bandwidth, self.memory_bytes, self.links))
 
+    def extra_figure(self, name: str, default: float = 0.0) -> float:
+        """A number from `extra`, checked to be zero or more, for backends to read theirs with."""
+        value = self.extra.get(name, default)
+        return fields.figure(f"Profile {self.name}: extra.{name}", value, "its unit", zero=True)
+
     @classmethod
     def from_axes(
         cls,

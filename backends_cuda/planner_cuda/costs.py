@@ -1,0 +1,47 @@
+"""Prices NCCL's collectives on GPUs that a fast link joins in domains, and a network beyond."""
+
+import math
+
+from planner.backend import CostModel, Topology
+
+# Point-to-point traffic uses too few of NCCL's channels to fill a network card.
+_PERMUTE_SHARE_OF_NETWORK = 0.5
+
+
+class CudaCostModel(CostModel):
+    """A pipeline through both kinds of link at once, as fast as the slower of them allows.
+
+    For n GPUs, g in each domain, a gather or a scatter of V bytes moves V (n - 1) / n through
+    every GPU, and a domain's g network cards share that load. An all-reduce does it twice. With
+    L the latency and T that transfer time, a collective takes L + T + ramp * sqrt(L T): the last
+    term is the pipeline filling, which keeps messages of a few megabytes well below full speed.
+    """
+
+    def __init__(self, topology: Topology) -> None:
+        super().__init__(topology)
+        self._launch = topology.profile.extra_figure("launch_seconds")
+        self._ramp = topology.profile.extra_figure("ramp")
+
+    def collective_seconds(self, kind: str, axes: tuple[str, ...], nbytes: float) -> float:
+        spans = self.topology.spans(axes)
+        if not spans:
+            return 0.0
+        total = math.prod(span.size for span in spans)
+        latency, transfer, inside = self._launch, 0.0, 1
+        for span in reversed(spans):
+            link, size = span.link, span.size
+            if kind == "permute":
+                is_network = link != self.topology.profile.links[0]
+                hops, share = 1.0, 1 / _PERMUTE_SHARE_OF_NETWORK if is_network else 1.0
+            elif kind == "all_to_all":
+                hops, share = size - 1, (size - 1) * inside / total
+            elif kind == "all_reduce":
+                # NCCL turns from rings to trees where they have fewer steps.
+                hops = 2 * min(size - 1, 3 * math.log2(size))
+                share = 2 * (total - 1) / total / inside
+            else:
+                hops, share = (size - 1) * total / (size * inside), (total - 1) / total / inside
+            latency += hops * link.latency
+            transfer = max(transfer, share * nbytes / link.bandwidth)
+            inside *= size
+        return latency + transfer + self._ramp * math.sqrt(latency * transfer)

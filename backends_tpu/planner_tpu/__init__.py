@@ -1,0 +1,43 @@
+"""The planner's backend for Google TPUs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from planner import Profile
+from planner.backend import Backend, CostModel, Optimization, Request, Topology
+from planner_tpu import compiler, optimizations, slices
+from planner_tpu.costs import TpuCostModel
+
+__all__ = ["TpuBackend"]
+
+
+class TpuBackend(Backend):
+    """Slices of chips in a torus, joined by the data-centre network."""
+
+    name = "tpu"
+    device_types = ("tpu",)
+
+    def topology(self, profile: Profile, where: Request | Sequence[Any]) -> Topology:
+        if not isinstance(where, Request):
+            return slices.attached(profile, where)
+        # Not left until the compile: JAX loads libtpu with its first array, which tracing may make.
+        compiler.keep_offline()
+        return slices.described(profile, where)
+
+    def cost_model(self, topology: Topology) -> CostModel:
+        return TpuCostModel(topology)
+
+    def optimizations(self, topology: Topology) -> Sequence[Optimization]:
+        return optimizations.for_profile(topology.profile)
+
+    def devices(self, topology: Topology) -> Sequence[Any]:
+        """The attached chips if they are just this hardware, or else compile-only ones."""
+        profile = topology.profile
+        attached = jax.devices() if compiler.has_chips() else []
+        if attached and attached[0].platform == "tpu" and len(attached) == topology.num_devices:
+            alike = attached[0].device_kind in profile.device_kinds
+            if profile.axes or (alike and slices.attached(profile, attached).grid == topology.grid):
+                return slices.in_grid_order(attached)
+        return compiler.compile_only_devices(topology)

@@ -1,0 +1,123 @@
+"""Prices collectives on a torus of chips, and over the data-centre network between slices."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from planner.backend import Collective, CostModel, Span, Topology
+
+
+class TpuCostModel(CostModel):
+    """Every side of the torus that a group extends along carries a share of the data.
+
+    A line of chips takes in one link's bandwidth and a ring two. Groups that interleave along a
+    side share its links, as do the devices of one chip. A gather across slices first crosses the
+    network, while the data is smallest.
+    """
+
+    def __init__(self, topology: Topology) -> None:
+        super().__init__(topology)
+        self._launch = topology.profile.extra_figure("launch_seconds")
+        self._sparse_core = bool(topology.profile.extra.get("sparse_core"))
+
+    def collective_seconds(self, kind: str, axes: tuple[str, ...], nbytes: float) -> float:
+        slices, sides, chip = self._split(axes)
+        if not (slices or sides or chip):
+            return 0.0
+        if kind in ("permute", "all_to_all"):
+            spans = [*slices, *sides, *chip]
+            hops = sum(self._hops(span, kind) * span.link.latency for span in spans)
+            return self._launch + hops + nbytes * max(self._load(span, kind) for span in spans)
+        seconds = 0.0
+        for span in chip:
+            seconds += _gather(span.size, nbytes, span.link.bandwidth) + span.link.latency
+        if sides:
+            sharing = 1 if chip else self.topology.grid[-1]
+            seconds += _gather(_size(sides), nbytes, self._intake(sides, kind) / sharing)
+            seconds += sum(self._hops(span, kind) * span.link.latency for span in sides)
+        for span in slices:
+            shard = nbytes / _size([*sides, *chip])
+            seconds += _gather(span.size, shard, span.link.bandwidth) + span.link.latency
+        return self._launch + seconds * (2 if kind == "all_reduce" else 1)
+
+    def legs(self, collective: Collective) -> tuple[Collective, ...]:
+        """A gather or a sum that reaches within and across slices sends only shards across."""
+        slices, sides, chip = self._split(collective.axes)
+        if not (slices and (sides or chip)) or collective.kind not in ("all_gather", "all_reduce"):
+            return (collective,)
+        levels = {a: {span.level for span in self.topology.axes[a]} for a in collective.axes}
+        within = dataclasses.replace(collective, axes=tuple(a for a in levels if levels[a] - {0}))
+        across = dataclasses.replace(
+            collective,
+            axes=tuple(a for a in levels if 0 in levels[a]),
+            bytes=collective.bytes // _size([*sides, *chip]),
+        )
+        if collective.kind == "all_gather":
+            return across, within
+        scatter, gather = (
+            dataclasses.replace(within, kind=kind) for kind in ("reduce_scatter", "all_gather")
+        )
+        return scatter, across, gather
+
+    def can_scatter(self, axes: tuple[str, ...]) -> bool:
+        """The compiler makes an all-reduce and a slice of it in two cases.
+
+        One is a group that reaches both within and across slices. The other is a group that fills
+        a square or three-dimensional slice, on a chip without SparseCores: there the all-reduce
+        has an algorithm that drives all sides at once, and the reduce-scatter has only one ring.
+        """
+        slices, sides, chip = self._split(axes)
+        if slices:
+            return not (sides or chip)
+        shape = [side for side in self.topology.grid[1:-1] if side > 1]
+        is_even = len(shape) == 3 or (len(shape) == 2 and shape[0] == shape[1] > 2)
+        return self._sparse_core or not is_even or _size(sides) < math.prod(shape)
+
+    def _split(self, axes: tuple[str, ...]) -> tuple[list[Span], list[Span], list[Span]]:
+        """The group's spans across slices, along the torus, and within a chip."""
+        spans, last = self.topology.spans(axes), len(self.topology.levels) - 1
+        return (
+            [span for span in spans if span.level == 0],
+            [span for span in spans if 0 < span.level < last],
+            [span for span in spans if span.level == last],
+        )
+
+    def _is_ring(self, span: Span) -> bool:
+        level = self.topology.levels[span.level]
+        return level.wraps and span.size * span.stride >= level.size
+
+    def _hops(self, span: Span, kind: str) -> int:
+        if span.level == 0:
+            return 1
+        if kind == "permute":
+            return span.stride
+        return span.stride * (span.size // 2 if self._is_ring(span) else span.size - 1)
+
+    def _intake(self, sides: Sequence[Span], kind: str) -> float:
+        """Bytes a second into one chip, over the links of these sides."""
+        links = sum((2 if self._is_ring(span) else 1) / span.stride for span in sides)
+        if kind == "reduce_scatter" and not self._sparse_core:
+            links = min(links, 2)
+        return links * sides[0].link.bandwidth
+
+    def _load(self, span: Span, kind: str) -> float:
+        """Seconds on the span's busiest link, for each byte that every device sends."""
+        on_torus = 0 < span.level < len(self.topology.levels) - 1
+        if kind == "permute":
+            share = 1.0
+        elif on_torus:
+            # What one half of the chips sends to the other crosses the middle of the side.
+            half = span.size // 2
+            share = half * (span.size - half) / span.size / (2 if self._is_ring(span) else 1)
+        else:
+            share = 1 - 1 / span.size
+        sharing = span.stride * self.topology.grid[-1] if on_torus else 1
+        return share * sharing / span.link.bandwidth
+
+
+def _size(spans: Sequence[Span]) -> int:
+    return math.prod(span.size for span in spans)
+
+
+def _gather(size: int, nbytes: float, bandwidth: float) -> float:
+    return (size - 1) / size * nbytes / bandwidth
