@@ -34,6 +34,11 @@ class Algebra(Interner):
         super().__init__()
         self.results: dict[Any, Any] = {}
 
+    @property
+    def count(self) -> int:
+        """The number of distinct arrays made, which measures the work done."""
+        return len(self.arrays)
+
     def keep_only(self, live: Iterable[int]) -> None:
         self.results.clear()
         super().keep_only(live)

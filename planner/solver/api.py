@@ -1,17 +1,26 @@
 """The solver's entry points."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from planner.errors import PlannerError
+from planner.solver.arrays import Ints
 from planner.solver.clock import Clock, OutOfTime
 from planner.solver.engine import Engine
-from planner.solver.ilp import solve_ilp
-from planner.solver.model import build_model
+from planner.solver.incumbent import EXACT, Incumbent
+from planner.solver.model import Model, build_model
+from planner.solver.polish import polish
 from planner.solver.presolve import presolve
-from planner.solver.problem import Infeasible, NoAnswer, Problem, Solution, evaluate
+from planner.solver.problem import Edge, Infeasible, NoAnswer, Problem, Solution, Usage, evaluate
+from planner.solver.rounding import greedy
+from planner.solver.search import Search
+
+_LEAST_SECONDS = 0.3
+"""Even the shortest limit allows this long, which is often enough for a valid answer."""
+_POLISH_SECONDS = 0.3
 
 
 def solve(
@@ -24,40 +33,107 @@ def solve(
     progress: Callable[[float | None, float], None] | None = None,
     tie: bool = True,
 ) -> Solution:
-    """Returns the best answer found within `time_limit` seconds, and a proven bound."""
-    clock = Clock(max(time_limit, 0.5))
+    """Returns the cheapest valid answer that it can find, with a proven bound on the best one.
+
+    Args:
+        problem: What to solve.
+        time_limit: Seconds after which the best answer so far is returned, with `timed_out` set.
+            A search that ends sooner gives the same answer on every run.
+        solver: What runs the ILPs: "highs", "pulp" for PuLP's default, or a PuLP solver object.
+        tolerance: The gap, `1 - bound / cost`, at which a long search may stop. Unless it is
+            zero, the search also stops when its gap stalls. Easy problems are solved exactly.
+        start: An answer to improve on. It is ignored if it is not valid.
+        progress: Called with the best cost, or `None`, and the bound whenever either improves.
+        tie: Whether to begin by solving repeated structure once.
+
+    Raises:
+        Infeasible: No valid answer exists.
+        NoAnswer: None was found.
+    """
+    if not time_limit >= 0 or not 0 <= tolerance < 1:
+        raise PlannerError(
+            f"time_limit must be 0 or more seconds and tolerance from 0 up to 1, not {time_limit} "
+            f"and {tolerance}."
+        )
+    clock = Clock(max(time_limit, _LEAST_SECONDS))
     with Engine(solver, clock) as engine:
-        reduction = presolve(build_model(problem, problem.limit), clock)
-        known = None
-        if start is not None:
-            cost, peak = evaluate(problem, start)
-            if cost < np.inf and (problem.limit is None or peak <= problem.limit):
-                known = reduction.project(np.array(start, np.int64))
+        whole = build_model(problem, problem.limit)
+        reduction = presolve(whole, clock)
+        best, timed_out = Incumbent(reduction.model, progress), False
+        if (known := _valid(whole, start)) is not None:
+            best.offer(reduction.project(known))
         try:
-            best, bound, finished = solve_ilp(reduction.model, engine, known)
+            clock.spend(0)
+            Search(best, engine, tolerance, tie).run()
         except OutOfTime:
-            best, bound, finished = known, reduction.model.constant, False
-    if best is None:
-        if bound == np.inf:
-            raise Infeasible("The problem is infeasible: no allowed answer fits the limit.")
-        raise NoAnswer(f"No valid answer was found in {time_limit:g} s. Allow more time.")
-    choices = tuple(reduction.expand(best).tolist())
-    cost, peak = evaluate(problem, choices)
-    if progress:
-        progress(cost, min(bound, cost))
-    return Solution(choices, cost, peak, min(bound, cost), not finished)
+            timed_out = True
+    if best.bound == math.inf:
+        raise Infeasible(
+            "The problem is infeasible: no answer is both allowed and within the limit."
+        )
+    for frugal in False, True:
+        if best.choices is None:
+            best.offer(greedy(best.model, frugal=frugal))
+    if best.choices is None:
+        raise NoAnswer(
+            f"No valid answer was found within {time_limit:g} s, though one may exist. "
+            "Allow more time or more memory."
+        )
+    finish = Clock(clock.left + _POLISH_SECONDS)
+    choices = polish(whole, reduction.expand(polish(best.model, best.choices, finish)), finish)
+    cost, peak = evaluate(problem, answer := tuple(choices.tolist()))
+    bound = cost if best.gap <= EXACT else min(best.bound, cost)
+    return Solution(answer, cost, peak, bound, timed_out or finish.left <= 0)
+
+
+def _valid(model: Model, start: Sequence[int] | None) -> Ints | None:
+    if start is None or len(start) != model.num_nodes:
+        return None
+    choices = np.array(start, np.int64)
+    if not ((choices >= 0) & (choices < model.sizes)).all():
+        return None
+    return choices if model.cost(choices) < math.inf and model.memory.fits(choices) else None
 
 
 def least_peak(problem: Problem, *, time_limit: float = 60.0) -> Solution:
-    """Returns an answer that avoids forbidden choices and has the least peak memory."""
+    """Returns an answer that takes no forbidden choice and has the least peak memory.
+
+    `problem.limit` is ignored. The peak is always one that works. On a large problem it may be
+    a little above the least. The answer's cost is not minimised, so its bound is zero.
+
+    The search adds ballast that is held at every step, in nodes for the digits of its size, and
+    pays for each byte of ballast that does not fit.
+    """
     clock = Clock(time_limit)
-    best, low = solve(replace(problem, limit=None), time_limit=time_limit), -1
-    while best.peak - low > 1:
-        limit = (best.peak + low) // 2
-        try:
-            best = solve(replace(problem, limit=limit), time_limit=clock.left)
-        except Infeasible:
-            low = limit
-        except NoAnswer:
-            return replace(best, bound=0.0, timed_out=True)
-    return best
+    masks: dict[int, Any] = {}
+
+    def costless(costs: Any) -> Any:
+        if id(costs) not in masks:
+            masks[id(costs)] = np.where(np.isinf(costs), np.inf, 0.0)
+        return masks[id(costs)]
+
+    costs = tuple(map(costless, problem.costs))
+    edges = tuple(Edge(first, second, costless(table)) for first, second, table in problem.edges)
+    free = Problem(costs, edges, problem.usages)
+    model = build_model(free, 0)
+    first = tuple(greedy(model, frugal=True).tolist())
+    best = solve(free, time_limit=time_limit, start=first) if evaluate(free, first)[0] else None
+    choices, timed_out = best.choices if best else first, False
+    peak, floor = evaluate(free, choices)[1], -int(model.memory.simplified().room.min(initial=0))
+    if peak > floor:
+        digits = [1 << bit for bit in range((peak - floor).bit_length())]
+        begin, end = min(u.start for u in free.usages), max(u.end for u in free.usages)
+        ballast = [
+            Usage(len(costs) + bit, begin, end, np.array([0, size]))
+            for bit, size in enumerate(digits)
+        ]
+        fines = [np.array([float(size), 0.0]) for size in digits]
+        best = solve(
+            Problem((*costs, *fines), edges, (*free.usages, *ballast), peak),
+            time_limit=max(clock.left, 0),
+            tolerance=1e-3,
+            start=choices + (0,) * len(digits),
+        )
+        choices, timed_out = best.choices[: len(costs)], best.timed_out
+    cost, peak = evaluate(problem, choices)
+    return Solution(choices, cost, peak, 0.0, timed_out)

@@ -1,6 +1,13 @@
-"""The deadline. It only ever ends a search: what to do next never depends on the time."""
+"""The deadline, and a count of work done.
+
+The deadline only ever ends a search. What to do next depends on the work alone, so a search that
+ends in time takes the same steps on every machine.
+"""
 
 import time
+
+SECOND = 1e6
+"""About a second's work. Each stage charges a fixed estimate of its microseconds."""
 
 
 class OutOfTime(Exception):
@@ -12,11 +19,14 @@ class Clock:
 
     def __init__(self, seconds: float) -> None:
         self._end = time.monotonic() + seconds
+        self.work = 0.0
 
     @property
     def left(self) -> float:
         return self._end - time.monotonic()
 
-    def check(self) -> None:
+    def spend(self, work: float) -> None:
+        """Counts work that is about to be done, or raises `OutOfTime`."""
         if self.left <= 0:
             raise OutOfTime
+        self.work += work

@@ -68,7 +68,7 @@ class Engine:
 
     def run(self, program: Program, *, gap: float, branches: int, relax: bool = False) -> Outcome:
         """Solves the ILP, or only its relaxation. Relaxations are always left to HiGHS."""
-        self.clock.check()
+        self.clock.spend(2000 + (20 if relax else 100) * len(program.costs))
         request = Request(self.clock.left, gap, branches, relax)
         if self._pulp is None or relax:
             return self._run_highs(program, request)

@@ -1,12 +1,13 @@
 """The memory rows of a model, as a linear map from choices to bytes at each step."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from planner.solver.arrays import Floats, Ints, offsets_of, ranges, segment_min, sum_by
+from planner.solver.arrays import Floats, Ints, Mask, offsets_of, ranges, segment_min, sum_by
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,3 +79,25 @@ class Memory:
             self.sizes[ranges(self.offsets[kept], lengths)] - np.repeat(least[kept], lengths),
             np.minimum.reduceat(room[steps], cuts).astype(np.int64),
         )
+
+    def oversized(self, node_offsets: Ints) -> Iterator[tuple[int, Mask]]:
+        """Yields each node that has choices which alone overfill a step, and those choices."""
+        if not len(self.node):
+            return
+        most = sum_by(self.slots(node_offsets), self.sizes, node_offsets[-1])
+        suspects = np.maximum.reduceat(most, node_offsets[:-1]) > max(self.room.min(), 0) * (
+            1 - 1e-9
+        )
+        order = np.argsort(self.node, kind="stable")
+        bounds = np.searchsorted(self.node[order], np.arange(len(node_offsets)))
+        for node in np.flatnonzero(suspects).tolist():
+            usages = order[bounds[node] : bounds[node + 1]]
+            cuts = np.union1d(self.start[usages], self.end[usages])
+            sizes = self.sizes[self.offsets[usages, None] + np.arange(self.lengths[usages[0]])]
+            changes = np.zeros((len(cuts), sizes.shape[1]), np.int64)
+            np.add.at(changes, cuts.searchsorted(self.start[usages]), sizes)
+            np.subtract.at(changes, cuts.searchsorted(self.end[usages]), sizes)
+            room = np.minimum.reduceat(self.room[: cuts[-1]], cuts[:-1])
+            too_large = (np.cumsum(changes[:-1], axis=0) > room[:, None]).any(axis=0)
+            if too_large.any():
+                yield node, too_large

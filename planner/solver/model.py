@@ -70,9 +70,33 @@ class Model:
 
     @cached_property
     def num_cells(self) -> int:
-        """The number of allowed table entries over all edges, which is about the ILP's size."""
+        """The number of allowed table entries over all edges."""
         allowed = np.array([np.isfinite(table).sum() for table in self.tables], np.int64)
         return int(allowed[self.table].sum())
+
+    @property
+    def num_columns(self) -> int:
+        """The number of variables in the ILP."""
+        return self.num_cells + len(self.costs)
+
+    @cached_property
+    def forbids(self) -> list[bool]:
+        """Whether each table has a forbidden entry."""
+        return [bool(table.max() == np.inf) for table in self.tables]
+
+    @cached_property
+    def _cost_range(self) -> tuple[float, float]:
+        starts = self.offsets[:-1], offsets_of([table.size for table in self.tables])[:-1]
+        least, most = [], []
+        for costs, bounds in zip((self.costs, self.pool), starts, strict=True):
+            least.append(np.minimum.reduceat(costs, bounds))
+            most.append(np.maximum.reduceat(np.where(costs < np.inf, costs, 0), bounds))
+        low, high = (self.constant + n.sum() + t[self.table].sum() for n, t in (least, most))
+        return float(low), float(high)
+
+    def cost_range(self) -> tuple[float, float]:
+        """Returns a lower and an upper bound on the cost of every allowed answer."""
+        return self._cost_range
 
     def entries(self, edges: Any, rows: Ints, columns: Ints) -> Floats:
         """Looks up one entry in the table of each of `edges`."""

@@ -1,6 +1,6 @@
 """Exact reductions: the smaller model has the same optimum, and its answers map back.
 
-- Choices that are forbidden, have no allowed partner, or are dominated go.
+- Choices that are forbidden, have no allowed partner, cannot fit, or are dominated go.
 - A node whose choice a neighbour's determines is merged into that neighbour.
 - A node with at most two neighbours, whose memory does not vary, is minimised out.
 """
@@ -80,18 +80,32 @@ class Reduction:
                 full[step.node] = step.position[full[step.node]]
         return np.array(full, np.int64)[self.nodes]
 
+    def slots(self, offsets: Ints) -> Ints:
+        """Returns the original's slot for each slot of `model`, given the original's offsets."""
+        slots = {node: np.arange(offsets[node], offsets[node + 1]) for node in self.nodes.tolist()}
+        for step in self.steps:
+            if isinstance(step, _Narrowed) and step.node in slots:
+                slots[step.node] = slots[step.node][step.kept]
+        return join(list(slots.values()), np.int64)
+
 
 def presolve(model: Model, clock: Clock) -> Reduction:
     """Reduces until nothing changes or time is up. Raises `Infeasible` if that becomes plain."""
     graph = _Graph(model)
-    while graph.dirty and clock.left > 0:
-        batch, graph.dirty = sorted(graph.dirty), set()
-        for node in batch:
-            if node in graph.costs and clock.left > 0:
-                graph.dirty.discard(node)
-                graph.visit(node)
-        graph.collect_garbage()
-    return graph.reduction()
+    while True:
+        while graph.dirty and clock.left > 0:
+            batch, graph.dirty = sorted(graph.dirty), set()
+            for node in batch:
+                if node in graph.costs and clock.left > 0:
+                    graph.dirty.discard(node)
+                    graph.visit(node)
+            graph.collect_garbage()
+        reduction = graph.reduction()
+        if clock.left > 0:
+            graph.use_memory(reduction)
+        if not graph.dirty or clock.left <= 0:
+            clock.work += 50 * model.num_nodes + 25 * graph.algebra.count
+            return reduction
 
 
 class _Graph:
@@ -116,13 +130,30 @@ class _Graph:
         ends = zip(model.first.tolist(), model.second.tolist(), model.table.tolist(), strict=True)
         for first, second, table in ends:
             self.connect(first, second, tables[table])
-        memory = model.memory.simplified()
+        self.set_memory(model.memory.simplified(), np.arange(model.num_nodes))
+
+    def set_memory(self, memory: Memory, nodes: Ints) -> None:
         self.room = memory.room
-        self.usages: list[dict[tuple[int, int], int]] = [{} for _ in range(model.num_nodes)]
+        self.usages: list[dict[tuple[int, int], int]] = [{} for _ in range(self.num_nodes)]
         bounds = memory.offsets.tolist()
         spans = zip(memory.start.tolist(), memory.end.tolist(), strict=True)
-        for u, (node, span) in enumerate(zip(memory.node.tolist(), spans, strict=True)):
-            self.hold(node, span, algebra.add(memory.sizes[bounds[u] : bounds[u + 1]]))
+        for u, (node, span) in enumerate(zip(nodes[memory.node].tolist(), spans, strict=True)):
+            self.hold(node, span, self.algebra.add(memory.sizes[bounds[u] : bounds[u + 1]]))
+
+    def use_memory(self, reduction: Reduction) -> None:
+        """Forbids choices too large for the room, and frees nodes whose memory is now harmless."""
+        model, nodes = reduction.model, reduction.nodes
+        for node, too_large in model.memory.oversized(model.offsets):
+            self.charge(int(nodes[node]), self.algebra.add(np.where(too_large, np.inf, 0.0)))
+            self.dirty.add(int(nodes[node]))
+        freed = [
+            node
+            for node in np.delete(nodes, model.memory.node).tolist()
+            if any(map(self.algebra.varies, self.usages[node].values()))
+        ]
+        if freed:
+            self.set_memory(model.memory, nodes)
+            self.dirty.update(freed)
 
     def size(self, node: int) -> int:
         return len(self.arrays[self.costs[node]])

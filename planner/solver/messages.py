@@ -1,0 +1,222 @@
+"""Sequential tree-reweighted message passing (TRW-S), at any temperature.
+
+Each edge sends each of its nodes a message, a vector over that node's choices. A node's belief is
+its costs plus its messages. Nodes are put in levels with no edge inside a level, and a sweep goes
+up the levels and down again, setting each message in its direction to
+
+    message[j -> i](a) = softmin_b  table(a, b) + belief[j](b) / chains[j] - message[i -> j](b)
+
+where `chains[j]` is the larger of j's numbers of edges up and down, and the softmin at
+temperature `t` is `-t log sum exp(-x / t)`. At zero that is the minimum, and the sweep's value
+is a lower bound on every answer's cost (Kolmogorov, 2006).
+
+A level is one batch of array operations. An exact sweep reads every table. It also keeps the
+terms of each softmin that matter as a sparse matrix, so that the sweeps after it, at the same
+temperature, are matrix-vector products.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from planner.solver.arrays import Floats, Ints, join, offsets_of, ranges, segment_min, sum_by
+from planner.solver.clock import Clock
+from planner.solver.model import Model
+
+_LEVELS = 12
+_REACH = 300.0
+"""A term this many temperatures above the least one is left out of a softmin."""
+_BATCH_CELLS = 1 << 20
+_CACHED_CELLS = 12_000_000
+"""Up to this many table entries are kept laid out for exact sweeps."""
+
+
+@dataclass
+class _Batch:
+    """Messages that can be set at once: the rows `rows` of the message vector."""
+
+    rows: slice
+    downward: bool
+    starts: Ints
+    lengths: Ints
+    weights: Floats
+    slots: Ints
+    source_rows: Ints
+    source_slots: Ints
+    source_shares: Floats
+    source_starts: Ints
+    tables: Ints
+    cells: tuple[Ints, Floats, Ints] | None = None
+    kernel: tuple[Any, Floats, Floats, float] | None = None
+
+
+class Messages:
+    """The messages of a model in which every choice has an allowed partner on every edge.
+
+    An edge with a weight has a table of its own, the sum of that many copies with equal messages.
+    """
+
+    def __init__(
+        self, model: Model, clock: Clock, weights: Floats | None = None, level: Ints | None = None
+    ) -> None:
+        self.model, self.clock = model, clock
+        self.level = level = _levels(model) if level is None else level
+        # Arc `e` is edge `e` towards its first node, and arc `e + len(edges)` towards its second.
+        self.target = target = np.concatenate([model.first, model.second])
+        source = np.concatenate([model.second, model.first])
+        self.weights = np.ones(len(target)) if weights is None else np.tile(weights, 2)
+        downward = level[source] > level[target]
+        below = sum_by(target, self.weights * ~downward, model.num_nodes)
+        above = sum_by(target, self.weights * downward, model.num_nodes)
+        self.chains = np.maximum(np.maximum(below, above), 1.0)
+        self._kept_shares = (1 - above / self.chains, 1 - below / self.chains)
+
+        turn = np.where(downward, 2 * level.max(initial=0) + 1 - level[target], level[target])
+        order = np.argsort(turn, kind="stable")
+        lengths = model.sizes[target[order]]
+        offsets = offsets_of(lengths)
+        self.position = np.empty(len(target), np.int64)
+        self.position[order] = offsets[:-1]
+        self.values = np.zeros(offsets[-1])
+        self._slots = ranges(model.offsets[target[order]], lengths)
+        self._row_weights = None if weights is None else np.repeat(self.weights[order], lengths)
+        self.beliefs = model.costs.copy()
+
+        self._tables = _Tables(model, np.ones(len(model.first)) if weights is None else weights)
+        table = np.concatenate([model.table, model.table + len(model.tables)])
+        work = np.cumsum(self._tables.counts[table[order]])
+        self._cache = not len(work) or work[-1] <= _CACHED_CELLS
+        keys = turn[order] * len(order) + work // _BATCH_CELLS
+        cuts = [*np.flatnonzero(np.diff(keys, prepend=-1)).tolist(), len(order)]
+        self._batches = []
+        for low, high in zip(cuts, cuts[1:], strict=False):
+            arcs, rows = order[low:high], slice(offsets[low], offsets[high])
+            widths = model.sizes[source[arcs]]
+            reverse = (arcs + len(model.first)) % len(target)
+            batch = _Batch(
+                rows,
+                bool(downward[arcs[0]]),
+                offsets[low:high] - offsets[low],
+                lengths[low:high],
+                self.weights[arcs],
+                self._slots[rows],
+                ranges(self.position[reverse], widths),
+                ranges(model.offsets[source[arcs]], widths),
+                np.repeat(1 / self.chains[source[arcs]], widths),
+                offsets_of(widths)[:-1],
+                table[arcs],
+            )
+            self._batches.append(batch)
+
+    def reset(self, values: Floats, costs: Floats) -> None:
+        """Takes new messages, and new node costs."""
+        self.values = values
+        self.beliefs = costs + sum_by(self._slots, self.weighted(values), len(costs))
+
+    def weighted(self, values: Floats) -> Floats:
+        return values if self._row_weights is None else values * self._row_weights
+
+    def sweep(self, temperature: float, downward: bool) -> float:
+        """Updates the messages in one direction. At zero temperature, returns a bound."""
+        total = 0.0
+        for batch in self._batches:
+            if batch.downward != downward:
+                continue
+            self.clock.spend(40 + 0.035 * len(batch.slots))
+            incoming = self.beliefs.take(batch.source_slots)
+            incoming *= batch.source_shares
+            incoming -= self.values.take(batch.source_rows)
+            outgoing = _by_kernel(batch, incoming, temperature)
+            if outgoing is None:
+                outgoing = self._exact(batch, incoming, temperature)
+            least = np.minimum.reduceat(outgoing, batch.starts)
+            outgoing = outgoing - least.repeat(batch.lengths)
+            change = outgoing - self.values[batch.rows]
+            if self._row_weights is not None:
+                change *= self._row_weights[batch.rows]
+            np.add.at(self.beliefs, batch.slots, change)
+            self.values[batch.rows] = outgoing
+            total += (least * batch.weights).sum()
+        least = segment_min(self.beliefs, self.model.offsets)
+        return float(total + (least * self._kept_shares[downward]).sum() + self.model.constant)
+
+    def _exact(self, batch: _Batch, incoming: Floats, temperature: float) -> Floats:
+        cells = batch.cells or self._tables.lay_out(batch)
+        if self._cache and temperature:
+            batch.cells = cells
+        columns, costs, offsets = cells
+        self.clock.spend(len(costs) * (0.02 if temperature or not batch.cells else 0.005))
+        terms = incoming.take(columns)
+        terms += costs
+        least = segment_min(terms, offsets)
+        if not temperature:
+            return least
+        terms -= least.repeat(np.diff(offsets))
+        near = np.flatnonzero(terms < _REACH * temperature)
+        factors, offsets = np.exp(terms.take(near) / -temperature), near.searchsorted(offsets)
+        shape = (len(least), len(incoming))
+        parts = (factors, columns.take(near).astype(np.int32), offsets.astype(np.int32))
+        batch.kernel = (sparse.csr_array(parts, shape=shape), incoming, least, temperature)
+        return least - temperature * np.log(np.add.reduceat(factors, offsets[:-1]))
+
+
+def _by_kernel(batch: _Batch, incoming: Floats, temperature: float) -> Floats | None:
+    if not batch.kernel or batch.kernel[3] != temperature:
+        return None
+    kernel, origin, least, _ = batch.kernel
+    moved = origin - incoming
+    moved *= 1 / temperature
+    if moved.max() - moved.min() > _REACH - 10:
+        return None
+    sums = np.log(kernel @ np.exp(moved, out=moved))
+    sums *= -temperature
+    sums += least
+    return sums
+
+
+class _Tables:
+    """The allowed entries of each distinct table, and then of each one's transpose."""
+
+    def __init__(self, model: Model, weights: Floats) -> None:
+        tables = list(model.tables)
+        for edge in np.flatnonzero(weights != 1).tolist():
+            tables[model.table[edge]] = model.tables[model.table[edge]] / weights[edge]
+        tables += [table.T for table in tables]
+        heights, widths = np.array([t.shape for t in tables], np.int64).reshape(-1, 2).T
+        entries = join(tables, np.float64)
+        rows = offsets_of(widths.repeat(heights))
+        allowed = np.flatnonzero(entries < np.inf)
+        row_offsets = allowed.searchsorted(rows)
+        self.first_row = offsets_of(heights)
+        self.row_counts = np.diff(row_offsets)
+        self.costs = entries[allowed]
+        self.columns = (allowed - rows[:-1].repeat(self.row_counts)).astype(np.int32)
+        self.starts = row_offsets[self.first_row]
+        self.counts = np.diff(self.starts)
+
+    def lay_out(self, batch: _Batch) -> tuple[Ints, Floats, Ints]:
+        """Returns a batch's entries as a CSR matrix from incoming to outgoing rows."""
+        counts = self.counts[batch.tables]
+        entries = ranges(self.starts[batch.tables], counts)
+        rows = ranges(self.first_row[batch.tables], batch.lengths)
+        columns = batch.source_starts.repeat(counts) + self.columns.take(entries)
+        return columns, self.costs.take(entries), offsets_of(self.row_counts.take(rows))
+
+
+def _levels(model: Model) -> Ints:
+    """Colours the graph so that paths tend to climb, which carries news far in one sweep."""
+    earlier: list[list[int]] = [[] for _ in range(model.num_nodes)]
+    for first, second in zip(model.first.tolist(), model.second.tolist(), strict=True):
+        earlier[max(first, second)].append(min(first, second))
+    levels: list[int] = []
+    for neighbours in earlier:
+        used = {levels[node] for node in neighbours}
+        wanted = levels[max(neighbours)] + 1 if neighbours else 0
+        free = (
+            level for step in range(_LEVELS) if (level := (wanted + step) % _LEVELS) not in used
+        )
+        level = next(free, None)
+        levels.append(max(used) + 1 if level is None else level)
+    return np.array(levels, np.int64)

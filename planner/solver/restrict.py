@@ -1,0 +1,97 @@
+"""The part of a model that is left when each node keeps only some of its choices."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from planner.solver.arrays import Floats, Ints, Mask, offsets_of, ranges, sum_by
+from planner.solver.memory import Memory
+from planner.solver.model import Model
+
+
+@dataclass(frozen=True, eq=False)
+class Restriction:
+    """A `model` of the `nodes` that still have a choice. Its slots were the parent's `slots`."""
+
+    model: Model
+    parent: Model
+    nodes: Ints
+    slots: Ints
+    fixed: Ints
+
+    def expand(self, choices: Ints) -> Ints:
+        full = self.fixed.copy()
+        taken = self.slots[self.model.offsets[:-1] + choices]
+        full[self.nodes] = taken - self.parent.offsets[self.nodes]
+        return full
+
+    def project(self, choices: Ints) -> Ints:
+        """Maps an answer of the parent that takes only kept choices."""
+        taken = self.parent.offsets[self.nodes] + choices[self.nodes]
+        return np.searchsorted(self.slots, taken) - self.model.offsets[:-1]
+
+
+def restrict(model: Model, keep: Mask) -> Restriction:
+    """Drops the slots outside `keep`, which must leave each node at least one.
+
+    A node with one slot left goes, and its costs and memory pass to what remains.
+    """
+    kept = np.flatnonzero(keep)
+    starts = np.searchsorted(kept, model.offsets)
+    counts = np.diff(starts)
+    free = counts > 1
+    fixed = kept[starts[:-1]] - model.offsets[:-1]
+    nodes, slots = np.flatnonzero(free), kept[free[model.owner[kept]]]
+    number, offsets = np.cumsum(free) - 1, offsets_of(counts[nodes])
+    local = slots - model.offsets[model.owner[slots]]
+
+    first, second = model.first, model.second
+    constant = model.constant + model.costs[kept[starts[:-1]]][~free].sum()
+    constant += model.edge_costs(fixed)[~free[first] & ~free[second]].sum()
+    costs = model.costs[slots]
+    for near, far in (first, second), (second, first):
+        edges = np.flatnonzero(free[near] & ~free[far])
+        lengths = counts[near[edges]]
+        targets = ranges(offsets[number[near[edges]]], lengths)
+        edges = np.repeat(edges, lengths)
+        pair = (local[targets], fixed[far[edges]])
+        paid = model.entries(edges, *(pair if near is first else pair[::-1]))
+        costs += sum_by(targets, paid, len(slots))
+
+    inner = np.flatnonzero(free[first] & free[second])
+    first, second = number[first[inner]], number[second[inner]]
+    table, tables = _subtables(model, model.table[inner], first, second, local, offsets)
+
+    memory = model.memory
+    varying = free[memory.node]
+    owners = number[memory.node[varying]]
+    smaller = Memory(
+        owners,
+        memory.start[varying],
+        memory.end[varying],
+        offsets_of(counts[nodes][owners]),
+        memory.sizes[keep[model.memory_slots] & np.repeat(varying, memory.lengths)],
+        memory.room - memory.total(memory.held(fixed) * ~varying),
+    )
+    result = Model(
+        offsets, costs, first, second, table, tables, smaller.simplified(), float(constant)
+    )
+    return Restriction(result, model, nodes, slots, fixed)
+
+
+def _subtables(
+    model: Model, table: Ints, first: Ints, second: Ints, local: Ints, offsets: Ints
+) -> tuple[Ints, list[Floats]]:
+    """Cuts each table down once for each distinct pair of kept rows and columns."""
+    bounds = offsets.tolist()
+    picks = [local[bounds[i] : bounds[i + 1]] for i in range(len(bounds) - 1)]
+    keys = [pick.tobytes() for pick in picks]
+    known: dict[tuple[int, bytes, bytes], int] = {}
+    numbers, tables = [], []
+    for old, i, j in zip(table.tolist(), first.tolist(), second.tolist(), strict=True):
+        numbers.append(known.setdefault((old, keys[i], keys[j]), len(known)))
+        if len(tables) < len(known):
+            whole = model.tables[old]
+            same = whole.shape == (len(picks[i]), len(picks[j]))
+            tables.append(whole if same else whole.take(picks[i], 0).take(picks[j], 1))
+    return np.array(numbers, np.int64), tables

@@ -1,0 +1,105 @@
+"""Turns scores, or the dual's messages, into answers."""
+
+import heapq
+from collections.abc import Iterator
+
+import numpy as np
+
+from planner.solver.arrays import Floats, Ints, offsets_of
+from planner.solver.dual import Dual, Proof
+from planner.solver.model import Model
+
+_SURCHARGES = (0.02, 0.06, 0.2, 0.6, 2.0, 8.0)
+_DISCOUNTS = (0.02, 0.08, 0.3)
+
+
+def greedy(model: Model, *, frugal: bool) -> Ints:
+    """Takes the cheapest choice at each node in turn or, if `frugal`, the smallest."""
+    scores = model.costs.copy()
+    if frugal and len(model.memory.node):
+        scores += model.charges(np.ones(len(model.memory.room))) * (model.cost_range()[1] or 1.0)
+    return _Assignment(model, scores, [], np.zeros(0)).complete()
+
+
+def decode(dual: Dual, proof: Proof) -> Ints:
+    """Gives each node in turn its best belief, given what its neighbours have already taken."""
+    messages = dual.messages
+    dual.clock.spend(6 * len(messages.target))
+    positions, values = messages.position.tolist(), messages.weighted(proof.values)
+    return _Assignment(dual.model, proof.beliefs.copy(), positions, values).complete()
+
+
+def answers_near_prices(dual: Dual) -> Iterator[Ints]:
+    """Yields answers for rising prices until one fits, and then for falling ones.
+
+    The relaxation mixes the answers on either side of its prices, so they recombine well.
+    """
+    memory, prices = dual.model.memory, dual.prices
+    unit = max(prices.sum(), dual.scale / max(memory.room.max(), 1) * 0.1)
+    extra = np.zeros(len(prices))
+    for surcharge in _SURCHARGES:
+        choices = decode(dual, dual.bound(4, prices * (1 + surcharge) + extra))
+        yield choices
+        excess = memory.excess(choices).clip(0)
+        if not excess.any():
+            break
+        if not (excess * prices).any() or surcharge > 0.1:
+            extra += excess * (surcharge * unit / excess.sum(dtype=float))
+    for discount in _DISCOUNTS if prices.any() else ():
+        yield decode(dual, dual.bound(4, prices * (1 - discount)))
+
+
+class _Assignment:
+    """Fixes nodes one by one, always next to a fixed one, so that ties break consistently.
+
+    Fixing a node replaces its message to each neighbour by the row of their table that now
+    applies. Choices left without an allowed partner get an infinite score, and that spreads.
+    """
+
+    def __init__(self, model: Model, scores: Floats, positions: list[int], values: Floats) -> None:
+        self.positions, self.values = positions, values
+        bounds = model.offsets.tolist()
+        self.scores = [scores[bounds[i] : bounds[i + 1]] for i in range(model.num_nodes)]
+        self.choices = [-1] * model.num_nodes
+        source = np.concatenate([model.second, model.first])
+        self.target = np.concatenate([model.first, model.second]).tolist()
+        self.table = np.concatenate([model.table, model.table + len(model.tables)]).tolist()
+        self.tables = [*(table.T for table in model.tables), *model.tables]
+        self.hard = model.forbids * 2
+        arcs = np.argsort(source, kind="stable").tolist()
+        bounds = offsets_of(np.bincount(source, minlength=model.num_nodes)).tolist()
+        self.arcs = [arcs[bounds[i] : bounds[i + 1]] for i in range(model.num_nodes)]
+
+    def complete(self) -> Ints:
+        for root in range(len(self.choices)):
+            queue = [root]
+            while queue:
+                node = heapq.heappop(queue)
+                if self.choices[node] < 0:
+                    self.fix(node, queue)
+        return np.array(self.choices, np.int64)
+
+    def fix(self, node: int, queue: list[int]) -> None:
+        self.choices[node] = choice = int(self.scores[node].argmin())
+        narrowed = []
+        for arc in self.arcs[node]:
+            other = self.target[arc]
+            if self.choices[other] < 0:
+                scores = self.scores[other]
+                scores += self.tables[self.table[arc]][choice]
+                if self.positions:
+                    scores -= self.values[self.positions[arc] : self.positions[arc] + len(scores)]
+                heapq.heappush(queue, other)
+                if self.hard[self.table[arc]]:
+                    narrowed.append(other)
+        while narrowed:
+            node = narrowed.pop()
+            for arc in self.arcs[node]:
+                other = self.target[arc]
+                if self.hard[self.table[arc]] and self.choices[other] < 0:
+                    rows = self.tables[self.table[arc]][self.scores[node] < np.inf]
+                    scores = self.scores[other]
+                    lost = np.isinf(rows).all(axis=0) & (scores < np.inf)
+                    if len(rows) and lost.any():
+                        scores[lost] = np.inf
+                        narrowed.append(other)

@@ -1,0 +1,112 @@
+"""Best-first branch and bound, with the dual for bounds and the ILP at the leaves."""
+
+import heapq
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from planner.solver.arrays import Floats, Mask, segment_argmin
+from planner.solver.dual import Dual
+from planner.solver.engine import Engine
+from planner.solver.ilp import solve_ilp
+from planner.solver.incumbent import EXACT, Incumbent
+from planner.solver.parts import Part, cut_part, solve_within
+from planner.solver.rounding import decode
+
+LEAF_COLUMNS = 3000
+"""Up to this size, the ILP is faster than message passing."""
+_FIRST_BRANCHES = 100
+_FINEST = 1e-3
+
+
+class _Open(NamedTuple):
+    """The choices in the packed mask `keep`. The ILP may spend `branches` on them."""
+
+    bound: float
+    serial: int
+    keep: Any
+    branches: int
+
+
+class Tree:
+    """Proves the incumbent best or finds better ones, one subproblem at each `step`."""
+
+    def __init__(self, best: Incumbent, engine: Engine, keep: Mask | None = None) -> None:
+        self.best, self.engine = best, engine
+        self._open: list[_Open] = []
+        self._serial = count()
+        self._push(best.bound, np.ones(len(best.model.costs), bool) if keep is None else keep)
+
+    def step(self, tolerance: float) -> None:
+        best = self.best
+        if self._open and self._open[0].bound < best.cutoff:
+            entry = heapq.heappop(self._open)
+            keep = np.unpackbits(entry.keep, count=len(best.model.costs)).astype(bool)
+            if part := cut_part(best.model, keep, self.engine.clock):
+                if part.model.num_columns <= LEAF_COLUMNS or entry.branches > _FIRST_BRANCHES:
+                    self._solve(part, keep, entry, tolerance)
+                else:
+                    self._split(part, keep, entry.bound)
+        best.prove(self._open[0].bound if self._open else np.inf)
+
+    def _push(self, bound: float, keep: Mask, branches: int = _FIRST_BRANCHES) -> None:
+        if bound < self.best.cutoff * (1 - EXACT):
+            heapq.heappush(
+                self._open, _Open(bound, next(self._serial), np.packbits(keep), branches)
+            )
+
+    def _solve(self, part: Part, keep: Mask, entry: _Open, tolerance: float) -> None:
+        best = self.best
+        inside = best.choices is not None and keep[best.model.mask(best.choices)].all()
+        start = part.project(best.choices) if inside else None
+        gap = tolerance * entry.bound
+        result = solve_ilp(part.model, self.engine, start, gap=gap, branches=entry.branches)
+        best.offer(part.expand(result.choices))
+        self._push(max(entry.bound, result.bound), keep, min(entry.branches * 8, 2**31 - 1))
+
+    def _split(self, part: Part, keep: Mask, bound: float) -> None:
+        best, model = self.best, part.model
+        dual = Dual(model, self.engine.clock)
+        dual.heat(min(best.cutoff, 2 * bound or np.inf), 1.0)
+        while True:
+            dual.cool(15)
+            proof = dual.bound(3)
+            bound = max(bound, proof.bound)
+            if bound >= best.cutoff:
+                return
+            if dual.blur < _FINEST:
+                break
+        best.offer(part.expand(decode(dual, proof)))
+        odds, gap = dual.probabilities(), 0.05 * (best.cutoff - bound)
+        best.offer(part.expand(solve_within(model, odds > 0.002, None, self.engine, gap, 2000)))
+
+        useful = proof.bound + proof.slack < best.cutoff
+        slots = part.slots()
+        keep[np.isin(best.model.owner, best.model.owner[slots])] = False
+        sides = [useful]
+        if useful.mean() > 0.7:
+            node, side = _dichotomy(dual, odds, useful, best.cutoff - bound)
+            sides = [useful & ((model.owner != node) | half) for half in (side, ~side)]
+        for side in sides:
+            keep[slots] = side
+            self._push(bound, keep)
+
+
+def _dichotomy(dual: Dual, odds: Floats, useful: Mask, gap: float) -> tuple[int, Mask]:
+    """Picks a node, and a set of its choices, on which the relaxation is most undecided.
+
+    Relaxations gain most by taking part of a large tensor, and next by letting a node with many
+    neighbours show each of them a different choice.
+    """
+    model = dual.model
+    starts, charges = model.offsets[:-1], model.charges(dual.prices)
+    above = charges - np.add.reduceat(odds * charges, starts)[model.owner]
+    spread = np.sqrt(np.add.reduceat(odds * above**2, starts))
+    spread *= np.maximum.reduceat(above > 0, starts) & np.maximum.reduceat(above <= 0, starts)
+    if spread.max() > 0.05 * gap:
+        return int(spread.argmax()), above > 0
+    doubt = dual.doubt(odds) + 1e-9 * np.add.reduceat(useful, starts)
+    return int((doubt * (model.sizes > 1)).argmax()), model.mask(
+        segment_argmin(-odds, model.offsets)
+    )
