@@ -71,7 +71,8 @@ def capture_warnings() -> Iterator[list[str]]:
     """Collects XLA's complaints of "involuntary full rematerialization" during a compile.
 
     XLA logs them to the process's standard error, which this borrows: whatever any thread writes
-    there is held back until the block ends. The list is filled then. A cached compile logs nothing.
+    there is held back until the block ends. The list is filled then. XLA logs nothing for a
+    cached compile, or if TF_CPP_MIN_LOG_LEVEL is above 1.
     """
     found: list[str] = []
     sys.stderr.flush()

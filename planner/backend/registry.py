@@ -39,23 +39,28 @@ class Registry:
 
 @functools.cache
 def _discover() -> Registry:
-    """Loads the plugins in the order of their names, so that every process settles ties alike."""
+    """Loads the plugins, and settles ties alike in every process.
+
+    A backend's name goes to the entry point of that name if there is one, and else to the first.
+    """
     found = Registry()
-    for point in sorted(metadata.entry_points(group=GROUP), key=lambda p: (p.name, _owner(p))):
+    loaded = []
+    for point in sorted(metadata.entry_points(group=GROUP), key=_label):
         try:
-            backend = checked(point.load())
-            if backend.name in found.backends:
-                raise PlannerError(f"another backend is already named {backend.name!r}.")
+            loaded.append((point, checked(point.load())))
         except Exception as error:
             kind = "" if isinstance(error, PlannerError) else f"{type(error).__name__}: "
-            found.failures[f"{point.name!r} of {_owner(point)}"] = f"{kind}{error}"
+            found.failures[_label(point)] = f"{kind}{error}"
+    for point, backend in sorted(loaded, key=lambda pair: pair[0].name != pair[1].name):
+        if backend.name in found.backends:
+            found.failures[_label(point)] = f"another backend is already named {backend.name!r}."
         else:
             found.add(backend)
     return found
 
 
-def _owner(point: metadata.EntryPoint) -> str:
-    return (point.dist and point.dist.name) or point.value
+def _label(point: metadata.EntryPoint) -> str:
+    return f"{point.name!r} of {(point.dist and point.dist.name) or point.value}"
 
 
 def registry() -> Registry:

@@ -1,5 +1,6 @@
 """Checks on the values in a profile. Each error names the field and says what it takes."""
 
+import contextlib
 import difflib
 import math
 import numbers
@@ -27,9 +28,9 @@ def choices(given: Any, valid: Iterable[str]) -> str:
 def figure(field: str, value: Any, unit: str, *, zero: bool = False) -> float:
     """A finite number above zero, or from zero up."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value) if abs(value) < 1e300 else math.nan  # type: ignore[operator]
-        if number > 0 or (zero and number == 0):
-            return number
+        with contextlib.suppress(OverflowError):
+            if 0 < float(value) < math.inf or (zero and value == 0):
+                return float(value)
     sign = "zero or a positive" if zero else "a positive"
     raise wrong(field, value, f"{sign}, finite number of {unit}")
 

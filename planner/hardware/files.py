@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tomllib
 import uuid
 from pathlib import Path
@@ -27,13 +28,18 @@ def read(path: Path) -> dict[str, Any]:
         raise PlannerError(f"it is over {MAX_BYTES // 2**20} MiB, too large to be a profile.")
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        data = tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
+        text = re.sub("\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
     except UnicodeDecodeError:
         raise PlannerError("it is not UTF-8 text. Save it as UTF-8.") from None
+    try:
+        data = tomllib.loads(text)
     except RecursionError:
         raise PlannerError(f"it is nested more than {fields.MAX_DEPTH} deep. Flatten it.") from None
     except ValueError as error:
-        raise PlannerError(f"it is not valid TOML: {error}.") from None
+        at = re.search(r"at line (\d+)", str(error))
+        # In ASCII, so that a no-break space or a curly quote shows.
+        line = " in " + ascii(text.split("\n")[int(at[1]) - 1][:80]) if at else ""
+        raise PlannerError(f"it is not valid TOML: {error}{line}.") from None
     if "format" not in data:
         raise PlannerError(f"it lacks the field 'format'. Make `format = {FORMAT}` its first line.")
     version = fields.count("format", data.pop("format"))

@@ -1,0 +1,105 @@
+import dataclasses
+import os
+
+import numpy as np
+import pytest
+
+from planner import Cluster, PlannerError, Profile, backends
+from planner.api.target import resolve
+from planner_tpu import compiler
+from tests.backend.fakes import tpus
+
+TPU = backends()["tpu"]
+V5E, V5P, DCN = 45e9, 90e9, 3.125e9
+
+
+def per_byte(costs, kind, axes):
+    return (
+        costs.collective_seconds(kind, axes, 1e9) - costs.collective_seconds(kind, axes, 0)
+    ) / 1e9
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "kind", "axes", "expected"),
+    [
+        ("tpu-v5e", "8x16", "all_gather", "x", 7 / 8 / V5E),
+        ("tpu-v5e", "8x16", "all_gather", "y", 15 / 16 / (2 * V5E)),
+        ("tpu-v5e", "8x16", "all_reduce", "xy", 2 * 127 / 128 / (3 * V5E)),
+        ("tpu-v5e", "8x16", "reduce_scatter", "xy", 127 / 128 / (2 * V5E)),
+        ("tpu-v5e", "8x16", "all_to_all", "y", 16 / (8 * V5E)),
+        ("tpu-v5e", "4x8", "all_to_all", "y", 8 / (4 * V5E)),
+        ("tpu-v5p", "2x4x4", "all_gather", "z", 3 / 4 / V5P),
+        ("tpu-v5p", "4x4x4", "all_gather", "z", 3 / 4 / (2 * V5P)),
+        ("tpu-v5p", "4x4x4", "reduce_scatter", "xyz", 63 / 64 / (6 * V5P)),
+        ("tpu7x", "2x2x1", "all_gather", "xy", 2 * 3 / 4 / (2 * V5P)),
+    ],
+)
+def test_lines_rings_and_tori(name, shape, kind, axes, expected):
+    costs = resolve(Cluster(name, topology=shape)).costs
+    assert per_byte(costs, kind, tuple(axes)) == pytest.approx(expected, rel=1e-9, abs=0)
+
+
+def test_interleaved_groups_share_their_links():
+    costs = resolve(Cluster("tpu-v5e", topology="4x4").with_mesh(a=4, b=2, c=2)).costs
+    near, far = (per_byte(costs, "all_gather", (axis,)) for axis in "cb")
+    assert far / near == pytest.approx(2)
+
+
+def test_an_axis_over_two_slices_is_priced_by_both_links():
+    devices = tpus((2, 4), slices=2)
+    topology = TPU.topology(TPU.profile_for(devices), devices).with_mesh({"a": 4, "b": 4})
+    assert [span.link.name for span in topology.axes["a"]] == ["dcn", "ici"]
+    seconds = per_byte(TPU.cost_model(topology), "all_gather", ("a",))
+    assert seconds * 1e9 == pytest.approx(1e9 * (1 / 2 / V5E + 1 / 2 / 2 / DCN))
+
+
+def test_the_slices_may_be_the_last_axis_of_a_real_mesh():
+    devices = np.array(tpus((2, 4), slices=2)).reshape(2, 8).T.ravel().tolist()
+    topology = TPU.topology(Profile.load("tpu-v5e"), devices).with_mesh({"a": 8, "b": 2})
+    links = {axis: [span.link.name for span in spans] for axis, spans in topology.axes.items()}
+    assert links == {"a": ["ici", "ici"], "b": ["dcn"]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("TPU v5", "tpu-v5p"), ("TPU v5 lite", "tpu-v5e"), ("TPU v4 lite", None)]
+)
+def test_device_kinds_match_exactly(kind, name):
+    profile = TPU.profile_for(tpus((2, 2), kind=kind))
+    assert (profile and profile.name) == name
+
+
+def test_a_profile_that_lacks_what_the_backend_needs():
+    with pytest.raises(PlannerError, match=r"needs extra\.topologies"):
+        Cluster(dataclasses.replace(Profile.load("tpu-v5e"), extra={}), topology="2x4")
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """An empty environment with libtpu installed, and a way to plug in PCI devices."""
+    monkeypatch.setattr(os, "environ", {"TPU_LIBRARY_PATH": "never-loaded", "TPU_WORKER_ID": "3"})
+    monkeypatch.setattr(compiler, "_PCI_DEVICES", tmp_path)
+
+    def plug(vendor, kind):
+        (tmp_path / kind).mkdir()
+        (tmp_path / kind / "vendor").write_text(vendor + "\n")
+        (tmp_path / kind / "class").write_text(kind + "\n")
+
+    return plug
+
+
+def test_libtpu_is_told_not_to_ask_a_metadata_server(machine):
+    machine("0x1ae0", "0x020000")
+    Cluster("tpu-v5e", topology="2x4")
+    assert os.environ["TPU_SKIP_MDS_QUERY"] == "1" and os.environ["TPU_WORKER_ID"] == "3"
+
+
+def test_a_real_tpu_host_is_left_alone(machine):
+    machine("0x1ae0", "0xff0000")
+    Cluster("tpu-v5e", topology="2x4")
+    assert os.environ.keys() & compiler.OFFLINE == {"TPU_WORKER_ID"}
+
+
+def test_without_the_compiler_it_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(compiler, "_has_libtpu", lambda: False)
+    with pytest.raises(PlannerError, match=r"takes libtpu.*jax\[tpu\]"):
+        resolve(Cluster("tpu-v5e", topology="2x4")).device_mesh()
