@@ -71,15 +71,17 @@ def solve(
         raise Infeasible(
             "The problem is infeasible: no answer is both allowed and within the limit."
         )
-    for frugal in False, True:
-        if best.choices is None:
-            best.offer(greedy(best.model, frugal=frugal))
+    finish = Clock(clock.left + _POLISH_SECONDS)
+    if best.choices is None and not best.offer(greedy(best.model, frugal=True)):
+        for frugal in True, False:
+            if (known := _valid(whole, greedy(whole, frugal=frugal).tolist())) is not None:
+                best.offer(reduction.project(known))
+                break
     if best.choices is None:
         raise NoAnswer(
             f"No valid answer was found within {time_limit:g} s, though one may exist. "
             "Allow more time or more memory."
         )
-    finish = Clock(clock.left + _POLISH_SECONDS)
     choices = polish(whole, reduction.expand(polish(best.model, best.choices, finish)), finish)
     cost, peak = evaluate(problem, answer := tuple(choices.tolist()))
     bound = cost if best.gap <= EXACT else min(best.bound, cost)

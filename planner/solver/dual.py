@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import nnls
 
-from planner.solver.arrays import Floats, Ints, segment_min
+from planner.solver.arrays import Floats, Ints, Mask, segment_min
 from planner.solver.clock import Clock
 from planner.solver.messages import Messages
 from planner.solver.model import Model
@@ -102,6 +102,12 @@ class Dual:
 
     def probabilities(self) -> Floats:
         return self._soften(self.messages.beliefs, self.temperature)[1]
+
+    def likely(self, share: float, beliefs: Floats | None = None) -> Mask:
+        """Marks the choices that are at least `share` as probable as their node's likeliest."""
+        beliefs = self.messages.beliefs if beliefs is None else beliefs
+        above = beliefs - segment_min(beliefs, self.model.offsets)[self.model.owner]
+        return above * self._shares <= -np.log(share) * self.temperature
 
     def doubt(self, odds: Floats) -> Floats:
         """Measures how undecided each node is, times how many others depend on it."""

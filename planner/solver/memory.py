@@ -24,6 +24,11 @@ class Memory:
     sizes: Ints
     room: Ints
 
+    @staticmethod
+    def unlimited() -> "Memory":
+        none = np.zeros(0, np.int64)
+        return Memory(none, none, none, np.zeros(1, np.int64), none, none)
+
     @cached_property
     def lengths(self) -> Ints:
         return np.diff(self.offsets)
@@ -100,4 +105,4 @@ class Memory:
             room = np.minimum.reduceat(self.room[: cuts[-1]], cuts[:-1])
             too_large = (np.cumsum(changes[:-1], axis=0) > room[:, None]).any(axis=0)
             if too_large.any():
-                yield node, too_large
+                yield node, np.asarray(too_large)

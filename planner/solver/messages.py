@@ -16,6 +16,7 @@ temperature, are matrix-vector products.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,7 @@ class Messages:
         keys = turn[order] * len(order) + work // _BATCH_CELLS
         cuts = [*np.flatnonzero(np.diff(keys, prepend=-1)).tolist(), len(order)]
         self._batches = []
-        for low, high in zip(cuts, cuts[1:], strict=False):
+        for low, high in pairwise(cuts):
             arcs, rows = order[low:high], slice(offsets[low], offsets[high])
             widths = model.sizes[source[arcs]]
             reverse = (arcs + len(model.first)) % len(target)
@@ -214,9 +215,6 @@ def _levels(model: Model) -> Ints:
     for neighbours in earlier:
         used = {levels[node] for node in neighbours}
         wanted = levels[max(neighbours)] + 1 if neighbours else 0
-        free = (
-            level for step in range(_LEVELS) if (level := (wanted + step) % _LEVELS) not in used
-        )
-        level = next(free, None)
-        levels.append(max(used) + 1 if level is None else level)
+        cycle = ((wanted + step) % _LEVELS for step in range(_LEVELS))
+        levels.append(next((level for level in cycle if level not in used), max(used | {0}) + 1))
     return np.array(levels, np.int64)

@@ -87,7 +87,8 @@ def _subtables(
     picks = [local[bounds[i] : bounds[i + 1]] for i in range(len(bounds) - 1)]
     keys = [pick.tobytes() for pick in picks]
     known: dict[tuple[int, bytes, bytes], int] = {}
-    numbers, tables = [], []
+    numbers: list[int] = []
+    tables: list[Floats] = []
     for old, i, j in zip(table.tolist(), first.tolist(), second.tolist(), strict=True):
         numbers.append(known.setdefault((old, keys[i], keys[j]), len(known)))
         if len(tables) < len(known):

@@ -2,15 +2,20 @@
 
 import heapq
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from planner.solver.arrays import Floats, Ints, offsets_of
 from planner.solver.dual import Dual, Proof
+from planner.solver.engine import Engine
+from planner.solver.memory import Memory
 from planner.solver.model import Model
+from planner.solver.parts import solve_within
 
 _SURCHARGES = (0.02, 0.06, 0.2, 0.6, 2.0, 8.0)
 _DISCOUNTS = (0.02, 0.08, 0.3)
+_PRICED_COLUMNS = 3000
 
 
 def greedy(model: Model, *, frugal: bool) -> Ints:
@@ -29,24 +34,36 @@ def decode(dual: Dual, proof: Proof) -> Ints:
     return _Assignment(dual.model, proof.beliefs.copy(), positions, values).complete()
 
 
-def answers_near_prices(dual: Dual) -> Iterator[Ints]:
-    """Yields answers for rising prices until one fits, and then for falling ones.
+def answers_near_prices(dual: Dual, engine: Engine) -> Iterator[Ints]:
+    """Yields the best answers at prices a little below the dual's, then above until one fits.
 
     The relaxation mixes the answers on either side of its prices, so they recombine well.
     """
     memory, prices = dual.model.memory, dual.prices
-    unit = max(prices.sum(), dual.scale / max(memory.room.max(), 1) * 0.1)
+    for discount in _DISCOUNTS if prices.any() else ():
+        choices = _best_at(dual, prices * (1 - discount), engine)
+        yield choices
+        if (memory.excess(choices) * prices).sum() > 0:
+            break
+    unit = max(prices.sum(), 0.1 * dual.scale / max(memory.room.max(), 1))
     extra = np.zeros(len(prices))
     for surcharge in _SURCHARGES:
-        choices = decode(dual, dual.bound(4, prices * (1 + surcharge) + extra))
+        choices = _best_at(dual, prices * (1 + surcharge) + extra, engine)
         yield choices
         excess = memory.excess(choices).clip(0)
         if not excess.any():
             break
         if not (excess * prices).any() or surcharge > 0.1:
             extra += excess * (surcharge * unit / excess.sum(dtype=float))
-    for discount in _DISCOUNTS if prices.any() else ():
-        yield decode(dual, dual.bound(4, prices * (1 - discount)))
+
+
+def _best_at(dual: Dual, prices: Floats, engine: Engine) -> Ints:
+    """Minimises cost plus rent, exactly among the likely choices if those are few enough."""
+    model, proof = dual.model, dual.bound(4, prices)
+    priced = replace(model, costs=dual.costs + model.charges(prices), memory=Memory.unlimited())
+    keep = dual.likely(1e-3) | dual.likely(0.1, proof.beliefs)
+    found = solve_within(priced, keep, None, engine, 1e-5 * dual.scale, _PRICED_COLUMNS)
+    return decode(dual, proof) if found is None else found
 
 
 class _Assignment:

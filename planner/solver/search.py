@@ -1,11 +1,12 @@
 """The order in which the stages run on a presolved model, and when to stop."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from planner.solver.arrays import Ints, Mask
+from planner.solver.arrays import Floats, Ints, Mask
 from planner.solver.clock import SECOND
 from planner.solver.dual import Dual, Proof
 from planner.solver.engine import Engine
@@ -24,8 +25,13 @@ _PATIENCE = 4 * SECOND
 _TREE_NODES = 1000
 """Above this many nodes, neighbourhoods get most of the work, and below it the tree does."""
 _SWEEPS = 20
-_SUPPORT_COLUMNS = 6000
+_SHARP, _SHARPEST = 0.01, 0.001
+"""The blur at which rounding starts, and at which cooling ends."""
+_LIKELY_COLUMNS = 6000
 _DIVE_ROUNDS = 14
+
+_Lift = Callable[[Ints], Ints]
+"""Maps an answer of a dual's model, which may be tied, to one of the whole model."""
 
 
 class _Done(Exception):
@@ -47,14 +53,8 @@ class Search:
         return EXACT if easy else max(self._tolerance, EXACT)
 
     def run(self) -> None:
-        try:
-            dual = None
-            if self.model.num_columns > LEAF_COLUMNS:
-                self._find_any_answer()
-                dual = self._relax()
-            self._close_gap(dual)
-        except _Done:
-            pass
+        with contextlib.suppress(_Done):
+            self._close_gap(self._relax() if self.model.num_columns > LEAF_COLUMNS else None)
 
     def _check(self) -> None:
         if self.best.gap <= self.tolerance:
@@ -85,54 +85,62 @@ class Search:
         whole = None
         if self._tied and 2 * (tying := tie(self.model)).model.num_cells < self.model.num_cells:
             whole = self._relax_tied(tying)
+            self._find_any_answer()
         if whole is None:
             whole = Dual(self.model, self.clock)
-            proof = self._warm_up(whole, lambda choices: choices)
-            self._accept(proof)
-            whole.heat(whole.scale, 2.0)
+            self._accept(self._warm_up(whole, _same))
         else:
             whole.heat(whole.scale, 0.1)
-        while whole.blur > 1e-3:
-            whole.cool(_SWEEPS)
-            proof = whole.bound(3 if whole.blur < 0.05 else 1)
-            whole.rescale(proof.bound, self.best.cutoff)
+        for proof in self._cool(whole):
             self._accept(proof)
-            if whole.blur < 0.01:
-                self._round(whole, proof, lambda choices: choices)
-        self._round_with_ilp(whole, lambda choices: choices)
+            if whole.blur < _SHARP:
+                self._round(whole, proof, _same)
+        self._find_any_answer()
+        self._widen(whole, _same)
         return whole
 
     def _relax_tied(self, tying: Tying) -> Dual | None:
+        """Returns the tied dual spread over the whole model, unless tying leaves no answer."""
+
         def untie(choices: Ints) -> Ints:
             return choices[tying.node]
 
-        tied, whole = Dual(tying.model, self.clock, tying.weights), None
+        best, tied = self.best, Dual(tying.model, self.clock, tying.weights)
         self._warm_up(tied, untie)
-        tied.heat(tied.scale, 2.0)
-        while tied.blur > 1e-3:
-            tied.cool(_SWEEPS)
-            proof = tied.bound(3 if tied.blur < 0.05 else 1)
-            if proof.bound >= tying.model.cost_range()[1] * 1.001:
+        for proof in self._cool(tied):
+            if proof.bound > tying.model.cost_range()[1] * 1.001:
                 return None
-            tied.rescale(proof.bound, self.best.cutoff)
-            if tied.blur < 0.01:
+            if tied.blur < _SHARP:
                 self._round(tied, proof, untie)
-                if proof.bound > self.best.cost * (1 - self.tolerance) or tied.blur <= 1e-3:
-                    whole = tying.spread(tied, self.clock, whole)
-                    self._accept(whole.bound(2))
-        if len(self.model.memory.room) or self.best.gap > 1e-3:
-            self._round_with_ilp(tied, untie)
+                if tied.blur < _SHARP / 2 and self._near(proof.bound):
+                    break
+        whole = tying.spread(tied, self.clock)
+        self._accept(whole.bound(2))
+        self._widen(tied, untie)
+        if best.gap < 3 * self.tolerance:
+            self._accept(whole.bound(8))
         return whole
 
-    def _warm_up(self, dual: Dual, lift: Callable[[Ints], Ints]) -> Proof:
+    def _cool(self, dual: Dual) -> Iterator[Proof]:
+        while dual.blur > _SHARPEST:
+            dual.cool(_SWEEPS)
+            proof = dual.bound(3 if dual.blur < 0.05 else 1)
+            dual.rescale(proof.bound, self.best.cutoff)
+            yield proof
+
+    def _near(self, bound: float) -> bool:
+        """Says whether the incumbent is well within the tolerance of a bound."""
+        return self.best.cost * (1 - self.tolerance / 4) <= bound
+
+    def _warm_up(self, dual: Dual, lift: _Lift) -> Proof:
         """Tries plain TRW-S without prices, which solves easy models and sizes up the rest."""
         proof = dual.bound(8)
         choices = decode(dual, proof)
         self.best.offer(lift(choices))
-        cost = min(dual.model.cost(choices), 4 * proof.bound) or self.best.cutoff
-        dual.scale = min(cost, self.best.cutoff)
-        dual.reset(proof.values, dual.prices)
         self._check()
+        cost = min(dual.model.cost(choices), 4 * proof.bound) or self.best.cutoff
+        dual.heat(min(cost, self.best.cutoff), 1.0)
+        dual.reset(proof.values, dual.prices)
         return proof
 
     def _accept(self, proof: Proof) -> None:
@@ -148,29 +156,33 @@ class Search:
             best.offer(recombine(self.model, best.choices, choices, self.engine, gap))
         best.offer(choices)
 
-    def _round(self, dual: Dual, proof: Proof, lift: Callable[[Ints], Ints]) -> None:
-        answers = [lift(decode(dual, proof))]
-        self.best.offer(answers[0])
+    def _round(self, dual: Dual, proof: Proof, lift: _Lift) -> None:
+        """Runs the ILP on the likely choices, then mixes in the answers at nearby prices."""
+        found = self._solve_likely(dual, 0.02)
+        answers = [lift(decode(dual, proof) if found is None else found)]
+        self._mix_in(answers[0])
         self._check()
-        if len(dual.prices) and self.best.cost * (1 - self.tolerance) > proof.bound:
-            for choices in answers_near_prices(dual):
-                if not any(np.array_equal(lift(choices), known) for known in answers):
-                    answers.append(lift(choices))
-                    self.best.offer(answers[-1])
+        if not len(dual.prices) or self._near(proof.bound):
+            return
+        if found is not None and not dual.prices.any():
+            return
+        for choices in map(lift, answers_near_prices(dual, self.engine)):
+            if not any(np.array_equal(choices, known) for known in answers):
+                answers.append(choices)
+                self.best.offer(choices)
         for choices in answers:
             self._mix_in(choices)
             self._check()
 
-    def _round_with_ilp(self, dual: Dual, lift: Callable[[Ints], Ints]) -> None:
-        """Runs the ILP on the choices that the relaxation favours, and on more if that is cheap."""
-        odds, best = dual.probabilities(), self.best
-        likeliest = np.maximum.reduceat(odds, dual.model.offsets[:-1])[dual.model.owner]
-        gap = max(self.tolerance / 10, 1e-5) * min(dual.scale, best.cutoff)
-        for share in 0.1, 0.005, 1e-5:
-            keep = odds >= share * likeliest
-            found = solve_within(dual.model, keep, None, self.engine, gap, _SUPPORT_COLUMNS)
-            self._mix_in(None if found is None else lift(found))
-            self._check()
+    def _widen(self, dual: Dual, lift: _Lift) -> None:
+        for share in 1e-3, 1e-7:
+            if (found := self._solve_likely(dual, share)) is not None:
+                self._mix_in(lift(found))
+                self._check()
+
+    def _solve_likely(self, dual: Dual, share: float) -> Ints | None:
+        gap = max(self.tolerance / 10, 1e-5) * dual.scale
+        return solve_within(dual.model, dual.likely(share), None, self.engine, gap, _LIKELY_COLUMNS)
 
     def _dive(self, dual: Dual) -> None:
         """Fixes undecided hubs, a few at a time, until the relaxation rounds well.
@@ -199,8 +211,8 @@ class Search:
             dual.cool(15, 1.07)
         while dual.blur > 3e-4:
             dual.cool(30)
-        self._round(dual, dual.bound(3), lambda choices: choices)
-        self._round_with_ilp(dual, lambda choices: choices)
+        self._round(dual, dual.bound(3), _same)
+        self._widen(dual, _same)
         dual.costs, dual.temperature = model.costs, saved[2]
         dual.reset(*saved[:2])
 
@@ -229,5 +241,9 @@ class Search:
                 mark, gap = clock.work, best.gap
 
 
-def _forbidden(costs: np.ndarray) -> np.ndarray:
+def _same(choices: Ints) -> Ints:
+    return choices
+
+
+def _forbidden(costs: Floats) -> Floats:
     return np.where(np.isinf(costs), np.inf, 0.0)

@@ -34,10 +34,9 @@ class Tying:
     flipped: NDArray[np.bool_]
     weights: Floats
 
-    def spread(self, tied: Dual, clock: Clock, whole: Dual | None) -> Dual:
-        """Gives every copy of an edge the tied edge's messages, in `whole` or in a new dual."""
-        if whole is None:
-            whole = Dual(self.whole, clock, level=tied.messages.level[self.node])
+    def spread(self, tied: Dual, clock: Clock) -> Dual:
+        """Returns a dual of the whole model, where every copy of an edge has the tied messages."""
+        whole = Dual(self.whole, clock, level=tied.messages.level[self.node])
         turn = len(self.weights) * np.concatenate([self.flipped, ~self.flipped])
         order = np.argsort(whole.messages.position)
         arcs = (np.tile(self.edge, 2) + turn)[order]
