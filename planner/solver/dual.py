@@ -14,6 +14,7 @@ from scipy.optimize import nnls
 
 from planner.solver.arrays import Floats, Ints, Mask, segment_min
 from planner.solver.clock import Clock
+from planner.solver.memory import worst_steps
 from planner.solver.messages import Messages
 from planner.solver.model import Model
 
@@ -21,6 +22,8 @@ _MOMENTUM = 0.95
 _DAMPING = 0.5
 """The share of a Newton step on the prices that is taken, since nodes do not move alone."""
 _NEWTON_EVERY = 4
+_HOT = 0.01
+_STEADY = 0.01
 _MOST_PRICED_STEPS = 96
 
 
@@ -114,20 +117,30 @@ class Dual:
         return self.messages.chains * (1 - np.maximum.reduceat(odds, self.model.offsets[:-1]))
 
     def cool(self, sweeps: int, factor: float = 2.5) -> None:
-        """Lowers the temperature, and climbs with Nesterov's momentum, restarted on a fall."""
+        """Lowers the temperature, and climbs with Nesterov's momentum, restarted on a fall.
+
+        While it is hot, which is when prices can move far, it goes on past `sweeps` sweeps for
+        as long as they gain much.
+        """
         self.temperature = temperature = self.temperature / factor
         messages = self.messages
         previous, previous_prices = messages.values.copy(), self.prices
         last, streak = -np.inf, 0
-        for sweep in range(sweeps):
+        history: list[float] = []
+        most = sweeps * (3 if self.blur > _HOT else 1)
+        for sweep in range(most):
             messages.sweep(temperature, downward=False)
             value = messages.sweep(temperature, downward=True) - self.rent()
             if len(self.prices):
                 self._reprice(temperature, fresh=sweep % _NEWTON_EVERY == 0)
             streak, last = streak + 1 if value >= last else 0, value
+            history.append(value)
+            gain = abs(value - history[max(sweep - 5, 0)])
+            if sweep + 1 >= sweeps and gain < _STEADY * temperature * self._terms:
+                break
             momentum = min(_MOMENTUM, streak / (streak + 3))
             values, prices = messages.values, self.prices
-            if sweep + 1 < sweeps:
+            if sweep + 1 < most:
                 ahead = values - previous
                 ahead *= momentum
                 ahead += values
@@ -192,13 +205,13 @@ class Dual:
         beliefs += self._charges(moved - old)
 
     def _choose_steps(self, odds: Floats, temperature: float) -> None:
-        """Adds the most overfilled step to those with a price, and factors their Hessian."""
+        """Adds some overfilled steps to those with a price, and factors their Hessian."""
         model = self.model
         excess = np.cumsum(self._changes @ odds) - model.memory.room
         steps = np.flatnonzero(self.prices)
         excess[steps] = 0
         if excess.max() > 0 and len(steps) < _MOST_PRICED_STEPS:
-            steps = np.union1d(steps, [excess.argmax()])
+            steps = np.union1d(steps, worst_steps(excess, steps, 1 + len(steps) // 2))
         if not np.array_equal(steps, self._steps) and len(steps):
             # Row `i` adds up the changes after step `i - 1`, up to step `i`.
             changes = self._changes

@@ -68,7 +68,7 @@ class Engine:
 
     def run(self, program: Program, *, gap: float, branches: int, relax: bool = False) -> Outcome:
         """Solves the ILP, or only its relaxation. Relaxations are always left to HiGHS."""
-        self.clock.spend(2000 + (20 if relax else 100) * len(program.costs))
+        self.clock.spend(2000 + 3 * len(program.costs))
         request = Request(self.clock.left, gap, branches, relax)
         if self._pulp is None or relax:
             return self._run_highs(program, request)
@@ -81,6 +81,7 @@ class Engine:
             outcome = self._in_child(program, request, settings)
         else:
             outcome = run_pulp(program, request, self._pulp)
+        self.clock.work += 20_000 + 100 * len(program.costs)
         if not len(outcome.values) and not len(program.start):
             # The solver may be right that there is no answer, but PuLP passes on no proof.
             check = self._run_highs(program, request._replace(seconds=self.clock.left))
@@ -90,8 +91,11 @@ class Engine:
 
     def _run_highs(self, program: Program, request: Request) -> Outcome:
         if len(program.costs) > _IN_PROCESS_COLUMNS:
-            return self._in_child(program, request, "")
-        return self._await(lambda: run_highs(program, request, self._stop))
+            outcome = self._in_child(program, request, "")
+        else:
+            outcome = self._await(lambda: run_highs(program, request, self._stop))
+        self.clock.work += outcome.work
+        return outcome
 
     def _await(self, work: Callable[[], _Result]) -> _Result:
         """Runs `work` in a thread, which leaves this one free to take Ctrl-C."""

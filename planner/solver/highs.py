@@ -8,7 +8,8 @@ import numpy as np
 
 from planner.solver.arrays import Floats, Ints
 from planner.solver.clock import Clock
-from planner.solver.program import Outcome, Program, Request, worst_steps
+from planner.solver.memory import worst_steps
+from planner.solver.program import Outcome, Program, Request
 
 _INFEASIBLE = (
     highspy.HighsModelStatus.kInfeasible,
@@ -21,19 +22,19 @@ _NOTHING = np.zeros(0)
 def run_highs(program: Program, request: Request, stop: threading.Event) -> Outcome:
     """Runs until the request is met, its seconds are over, or `stop` is set."""
     session = _Session(program, request, stop)
-    relaxed = session.relax()
-    if request.relax or not len(relaxed.values):
-        return relaxed
-    integral = np.abs(relaxed.values - np.rint(relaxed.values)).max() < 1e-7
-    if integral and program.memory.fits(program.choices(relaxed.values)):
-        return relaxed
-    return session.branch(relaxed)
+    outcome = session.relax()
+    if len(values := outcome.values) and not request.relax:
+        integral = np.abs(values - np.rint(values)).max() < 1e-7
+        if not (integral and program.memory.fits(program.choices(values))):
+            outcome = session.branch(outcome)
+    return outcome._replace(work=session.work)
 
 
 class _Session:
     def __init__(self, program: Program, request: Request, stop: threading.Event) -> None:
         self.program, self.request, self.stop = program, request, stop
         self.clock = Clock(request.seconds)
+        self.work = 0.0
         self.steps = np.zeros(0, np.int64)
         self.units = self.upper = _NOTHING
         self.highs = highs = highspy.Highs()
@@ -71,6 +72,10 @@ class _Session:
     def run(self, spent: float) -> Any:
         self.set(time_limit=spent + max(self.clock.left, 0.0))
         self.highs.run()
+        info, columns = self.highs.getInfo(), len(self.program.costs)
+        self.work += max(info.simplex_iteration_count, 0) * (15 + columns / 250)
+        if info.mip_node_count >= 0:
+            self.work += 10_000 + 60 * columns + 500 * info.mip_node_count
         return self.highs.getModelStatus()
 
     def values(self) -> Floats:

@@ -106,3 +106,11 @@ class Memory:
             too_large = (np.cumsum(changes[:-1], axis=0) > room[:, None]).any(axis=0)
             if too_large.any():
                 yield node, np.asarray(too_large)
+
+
+def worst_steps(excess: Any, known: Ints, count: int = 12) -> Ints:
+    """Picks the most overfilled step from each of `count` stretches of the overfilled ones."""
+    over = np.flatnonzero(excess > 0)
+    over = over[~np.isin(over, known)]
+    parts = np.array_split(over, count)
+    return np.array([part[excess[part].argmax()] for part in parts if len(part)], np.int64)

@@ -120,6 +120,12 @@ class Model:
             taken[self.offsets[:-1] + choices] = True
         return taken
 
+    def cells_within(self, keep: Mask) -> int:
+        """Counts the table entries between nodes that `keep` leaves more than one choice."""
+        counts = np.add.reduceat(keep, self.offsets[:-1], dtype=np.int64)
+        counts[counts == 1] = 0
+        return int((counts[self.first] * counts[self.second]).sum())
+
     def cells(self, keep: Mask, edges: Ints | None = None) -> Cells:
         """Lists the allowed entries between kept slots, for `edges` or for all."""
         if edges is None:

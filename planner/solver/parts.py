@@ -63,9 +63,7 @@ def solve_within(
     """Runs the ILP on `keep` and the valid answer `start`, unless that would be too large."""
     if start is not None:
         keep = keep | model.mask(start)
-    counts = np.add.reduceat(keep, model.offsets[:-1], dtype=np.int64)
-    counts[counts == 1] = 0
-    if (counts[model.first] * counts[model.second]).sum() > 40 * most_columns:
+    if model.cells_within(keep) > 40 * most_columns:
         return None
     part = cut_part(model, keep, engine.clock)
     if part is None or part.model.num_columns > most_columns:

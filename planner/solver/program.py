@@ -19,10 +19,9 @@ import numpy as np
 from scipy import sparse
 
 from planner.solver.arrays import Floats, Ints, offsets_of, ranges, segment_argmin
-from planner.solver.memory import Memory
+from planner.solver.memory import Memory, worst_steps
 from planner.solver.model import Cells, Model
 
-_ROWS_AT_ONCE = 12
 _SLACK = 1e-7
 """A fractional solution may overfill a step by this share of the most that it could hold."""
 
@@ -46,6 +45,7 @@ class Outcome(NamedTuple):
     bound: float
     prices: Floats
     finished: bool
+    work: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,13 +92,6 @@ class Program:
         )
         excess = memory.total(held) - memory.room * (1 + _SLACK)
         return worst_steps(excess, known)
-
-
-def worst_steps(excess: Any, known: Ints) -> Ints:
-    """Picks the most overfilled step from each of a few stretches of the overfilled ones."""
-    over = np.setdiff1d(np.flatnonzero(excess > 0), known)
-    parts = np.array_split(over, _ROWS_AT_ONCE)
-    return np.array([part[excess[part].argmax()] for part in parts if len(part)], np.int64)
 
 
 def marginal_matrix(model: Model, cells: Cells) -> Any:

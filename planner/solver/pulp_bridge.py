@@ -8,7 +8,8 @@ import numpy as np
 from planner.errors import PlannerError
 from planner.solver.arrays import Floats
 from planner.solver.clock import Clock
-from planner.solver.program import Outcome, Program, Request, worst_steps
+from planner.solver.memory import worst_steps
+from planner.solver.program import Outcome, Program, Request
 
 _NOTHING = np.zeros(0)
 

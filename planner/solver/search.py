@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from planner.solver.arrays import Floats, Ints, Mask
 from planner.solver.clock import SECOND
+from planner.solver.dive import dived, rounding_loss
 from planner.solver.dual import Dual, Proof
 from planner.solver.engine import Engine
 from planner.solver.incumbent import EXACT, Incumbent
@@ -24,11 +26,12 @@ _PATIENCE = 4 * SECOND
 """With a tolerance, the search ends when this much work has not taken a tenth off the gap."""
 _TREE_NODES = 1000
 """Above this many nodes, neighbourhoods get most of the work, and below it the tree does."""
+_TYING_ROUNDS = (5, 24)
+"""A coarse tying is quick. If its bound falls short, one that tells more apart is tried."""
 _SWEEPS = 20
 _SHARP, _SHARPEST = 0.01, 0.001
 """The blur at which rounding starts, and at which cooling ends."""
 _LIKELY_COLUMNS = 6000
-_DIVE_ROUNDS = 14
 
 _Lift = Callable[[Ints], Ints]
 """Maps an answer of a dual's model, which may be tied, to one of the whole model."""
@@ -38,13 +41,21 @@ class _Done(Exception):
     """The gap is small enough."""
 
 
+@dataclass
+class _Move:
+    run: Callable[[], None]
+    share: float
+    spent: float
+
+
 class Search:
     """Improves `best` until its gap closes, its gap stalls, or the clock raises `OutOfTime`."""
 
     def __init__(self, best: Incumbent, engine: Engine, tolerance: float, tied: bool) -> None:
         self.best, self.model, self.engine, self.clock = best, best.model, engine, engine.clock
         self._tolerance, self._tied = tolerance, tied
-        self._keep: Mask = np.ones(len(self.model.costs), bool)
+        # No valid answer that takes a slot costs less than its floor.
+        self._floors = np.zeros(len(self.model.costs))
         self._random = np.random.default_rng(0)
 
     @property
@@ -72,7 +83,7 @@ class Search:
                 tables=[_forbidden(table) for table in model.tables],
                 constant=0.0,
             )
-            if part := cut_part(costless, self._keep, self.clock):
+            if part := cut_part(costless, self._useful(), self.clock):
                 found = Incumbent(part.model)
                 Search(found, self.engine, 0.5, self._tied).run()
                 best.offer(part.expand(found.choices))
@@ -80,23 +91,36 @@ class Search:
                 best.prove(np.inf)
         self._check()
 
-    def _relax(self) -> Dual:
-        """Solves the dual, tied first if much repeats, and rounds it along the way."""
-        whole = None
-        if self._tied and 2 * (tying := tie(self.model)).model.num_cells < self.model.num_cells:
-            whole = self._relax_tied(tying)
+    def _relax(self) -> Dual | None:
+        """Solves the dual, tied first if much repeats, and rounds it along the way.
+
+        Returns the dual, unless it rules out so much that the tree can do the rest.
+        """
+        whole, nodes = None, 0
+        for rounds in _TYING_ROUNDS if self._tied else ():
+            tying = tie(self.model, rounds)
+            if 2 * tying.model.num_cells > self.model.num_cells or tying.model.num_nodes == nodes:
+                break
+            whole, nodes = self._relax_tied(tying), tying.model.num_nodes
             self._find_any_answer()
+            if self._little_left():
+                return None
         if whole is None:
             whole = Dual(self.model, self.clock)
             self._accept(self._warm_up(whole, _same))
+            if self.model.num_nodes > _TREE_NODES:
+                self._find_any_answer()
         else:
             whole.heat(whole.scale, 0.1)
         for proof in self._cool(whole):
             self._accept(proof)
             if whole.blur < _SHARP:
                 self._round(whole, proof, _same)
-        self._find_any_answer()
-        self._widen(whole, _same)
+                self._find_any_answer()
+                if self._little_left():
+                    return None
+        if self.model.num_nodes > _TREE_NODES:
+            self._widen(whole, _same)
         return whole
 
     def _relax_tied(self, tying: Tying) -> Dual | None:
@@ -105,7 +129,7 @@ class Search:
         def untie(choices: Ints) -> Ints:
             return choices[tying.node]
 
-        best, tied = self.best, Dual(tying.model, self.clock, tying.weights)
+        tied = Dual(tying.model, self.clock, tying.weights)
         self._warm_up(tied, untie)
         for proof in self._cool(tied):
             if proof.bound > tying.model.cost_range()[1] * 1.001:
@@ -115,10 +139,11 @@ class Search:
                 if tied.blur < _SHARP / 2 and self._near(proof.bound):
                     break
         whole = tying.spread(tied, self.clock)
-        self._accept(whole.bound(2))
-        self._widen(tied, untie)
-        if best.gap < 3 * self.tolerance:
-            self._accept(whole.bound(8))
+        self._accept(whole.bound(1 if self.tolerance > EXACT else 3))
+        if not self._little_left():
+            self._widen(tied, untie)
+            if self.best.cost > 1.01 * proof.bound:
+                self._dive(tied, untie)
         return whole
 
     def _cool(self, dual: Dual) -> Iterator[Proof]:
@@ -144,10 +169,16 @@ class Search:
         return proof
 
     def _accept(self, proof: Proof) -> None:
-        """Takes a bound on the whole model, and drops the choices that it rules out."""
+        """Takes a bound on the whole model, and on each of its choices."""
         self.best.prove(proof.bound)
         self._check()
-        self._keep &= proof.bound + proof.slack < self.best.cutoff
+        self._floors = np.maximum(self._floors, proof.bound + proof.slack)
+
+    def _useful(self) -> Mask:
+        return self._floors < self.best.cutoff
+
+    def _little_left(self) -> bool:
+        return self.model.cells_within(self._useful()) <= 3 * LEAF_COLUMNS
 
     def _mix_in(self, choices: Ints | None) -> None:
         best = self.best
@@ -156,15 +187,23 @@ class Search:
             best.offer(recombine(self.model, best.choices, choices, self.engine, gap))
         best.offer(choices)
 
-    def _round(self, dual: Dual, proof: Proof, lift: _Lift) -> None:
+    def _round(self, dual: Dual, proof: Proof, lift: _Lift, anyway: bool = False) -> None:
         """Runs the ILP on the likely choices, then mixes in the answers at nearby prices."""
         found = self._solve_likely(dual, 0.02)
-        answers = [lift(decode(dual, proof) if found is None else found)]
+        nearest = decode(dual, proof) if found is None else found
+        answers = [lift(nearest)]
         self._mix_in(answers[0])
         self._check()
         if not len(dual.prices) or self._near(proof.bound):
             return
         if found is not None and not dual.prices.any():
+            return
+        frustrated = found is None and rounding_loss(dual, proof.bound, nearest) > 0.05
+        if (
+            frustrated
+            and not anyway
+            and dual.model.cells_within(dual.likely(0.02)) > _LIKELY_COLUMNS
+        ):
             return
         for choices in map(lift, answers_near_prices(dual, self.engine)):
             if not any(np.array_equal(choices, known) for known in answers):
@@ -184,58 +223,31 @@ class Search:
         gap = max(self.tolerance / 10, 1e-5) * dual.scale
         return solve_within(dual.model, dual.likely(share), None, self.engine, gap, _LIKELY_COLUMNS)
 
-    def _dive(self, dual: Dual) -> None:
-        """Fixes undecided hubs, a few at a time, until the relaxation rounds well.
-
-        Where layouts are symmetric, the relaxation lets a hub agree with all its neighbours at
-        once. Fixing it to one choice breaks the symmetry, and the dual then settles the rest.
-        """
-        model, saved = self.model, (dual.messages.values.copy(), dual.prices, dual.temperature)
-        dual.heat(dual.scale, 0.1)
-        dual.cool(_SWEEPS)
-        free, number = np.ones(model.num_nodes, bool), 1.0
-        for _ in range(_DIVE_ROUNDS):
-            proof = dual.bound(3)
-            choices = decode(dual, proof)
-            self.best.offer(choices)
-            priced = model.cost(choices) + (model.memory.excess(choices) * dual.prices).sum()
-            self._check()
-            if priced - proof.bound < 0.005 * proof.bound:
-                break
-            doubt = dual.doubt(dual.probabilities()) * self._random.uniform(0.7, 1.3, len(free))
-            hubs = np.argsort(-doubt * free, kind="stable")[: int(number)]
-            free[hubs], number = False, number * 1.35
-            shut = np.isin(model.owner, hubs) & ~model.mask(choices)
-            dual.costs = dual.costs + dual.scale * shut
-            dual.reset(dual.messages.values, dual.prices)
-            dual.cool(15, 1.07)
-        while dual.blur > 3e-4:
-            dual.cool(30)
-        self._round(dual, dual.bound(3), _same)
-        self._widen(dual, _same)
-        dual.costs, dual.temperature = model.costs, saved[2]
-        dual.reset(*saved[:2])
+    def _dive(self, dual: Dual, lift: _Lift) -> None:
+        with dived(dual, self._random):
+            self._round(dual, dual.bound(3), lift, anyway=True)
+            self._widen(dual, lift)
 
     def _close_gap(self, dual: Dual | None) -> None:
         """Shares the work between the tree, neighbourhoods and dives, in fixed proportions."""
         best, clock = self.best, self.clock
-        tree = Tree(best, self.engine, self._keep)
-        moves = [(lambda: tree.step(self.tolerance / 2), 1.0)]
+        tree = Tree(best, self.engine, self._useful())
+        moves = [_Move(lambda: tree.step(self.tolerance / 2), share=1, spent=0)]
         if dual is not None:
-            large = self.model.num_nodes > _TREE_NODES and best.gap > 1e-4
-            near = Neighbourhoods(best, self.engine, self._keep)
-            dive = (lambda: self._dive(dual), 4.0 if large else 0.05)
-            moves = [dive, (near.step, 4.0), *moves] if large else [*moves, dive, (near.step, 0.2)]
-        spent = [0.0] * len(moves)
-        if len(moves) > 1:
-            spent[1:] = [clock.work / 2] * 2 if not large else [0, clock.work * 4]
-        patience = max(_PATIENCE, clock.work)
+            near = Neighbourhoods(best, self.engine, self._useful())
+            dive = partial(self._dive, dual, _same)
+            if self.model.num_nodes > _TREE_NODES:
+                moves[0].spent = 2 * clock.work
+                moves += [_Move(dive, share=8, spent=0), _Move(near.step, share=8, spent=0)]
+            else:
+                moves += [_Move(move, share=0.1, spent=0.1 * SECOND) for move in (dive, near.step)]
+        patience = max(_PATIENCE, clock.work / 2)
         mark, gap = clock.work, best.gap
-        while not self._tolerance or clock.work - mark < patience:
-            turn, before = spent.index(min(spent)), clock.work
-            move, share = moves[turn]
-            move()
-            spent[turn] += (clock.work - before + 1000) / share
+        while not self._tolerance or best.choices is None or clock.work - mark < patience:
+            move, before = min(moves, key=lambda move: move.spent / move.share), clock.work
+            clock.spend(1000)
+            move.run()
+            move.spent += clock.work - before
             self._check()
             if best.gap < 0.9 * gap:
                 mark, gap = clock.work, best.gap

@@ -1,7 +1,7 @@
 """Finds repeated structure, such as a model's layers, and builds the model in which it is tied.
 
 Colour refinement gives two nodes the same colour if their costs, sizes and surroundings are the
-same out to a few edges. When memory is held plays no part. Every answer of the tied model is an
+same out to some number of edges. When memory is held plays no part. Every answer of the tied model is an
 answer of the whole one, of the same cost and memory, so a wrong guess can only lose quality.
 """
 
@@ -14,8 +14,6 @@ from planner.solver.arrays import Floats, Ints, offsets_of, ranges, sum_by
 from planner.solver.clock import Clock
 from planner.solver.dual import Dual
 from planner.solver.model import Model
-
-_ROUNDS = 3
 
 _Hashes = NDArray[np.uint64]
 
@@ -48,9 +46,9 @@ class Tying:
         return whole
 
 
-def tie(model: Model) -> Tying:
-    """Ties the nodes of a presolved model that look alike."""
-    node = _colours(model)
+def tie(model: Model, rounds: int) -> Tying:
+    """Ties the nodes of a presolved model that look alike out to `rounds` edges."""
+    node = _colours(model, rounds)
     first, second = node[model.first], node[model.second]
     flipped = first > second
     kinds = _table_hashes(model)[model.table, flipped.astype(np.int64)]
@@ -75,13 +73,13 @@ def tie(model: Model) -> Tying:
     return Tying(model, tied, node, edge, flipped, weights)
 
 
-def _colours(model: Model) -> Ints:
+def _colours(model: Model, rounds: int) -> Ints:
     held = sum_by(model.memory_slots, model.memory.sizes, len(model.costs))
     position = (np.arange(len(held)) - model.offsets[model.owner]).astype(np.uint64)
     slots = _mix(_mix(_bits(model.costs) + _mix(position)) + _bits(held))
     hashes = np.add.reduceat(slots, model.offsets[:-1])
     tables = _table_hashes(model)[model.table]
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         refined = _mix(hashes)
         np.add.at(refined, model.first, _mix(tables[:, 0] + hashes[model.second]))
         np.add.at(refined, model.second, _mix(tables[:, 1] + hashes[model.first]))
