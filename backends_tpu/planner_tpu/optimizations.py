@@ -70,4 +70,12 @@ def for_profile(profile: Profile) -> list[Optimization]:
             kinds=(*overlapped, "permute"),
         ),
         Optimization("deferred_reduction", "A sum over a loop is reduced once, after it."),
+        Optimization(
+            "whole_collectives",
+            "Gathers and scatters stay as planned, rather than becoming permutes inside a matmul.",
+            compiler_options={
+                "xla_tpu_all_gather_collective_matmul_mode": "none",
+                "xla_tpu_reduce_scatter_collective_matmul_mode": "none",
+            },
+        ),
     ]
