@@ -3,9 +3,10 @@
 Numbers only: nothing here imports JAX. docs/solver.md explains the method.
 """
 
-from planner.solver.api import least_peak, solve
+from planner.solver.api import solve
 from planner.solver.engine import check_solver
 from planner.solver.iopddl import read_iopddl, write_iopddl
+from planner.solver.peak import least_peak
 from planner.solver.problem import Edge, Infeasible, NoAnswer, Problem, Solution, Usage, evaluate
 
 __all__ = [

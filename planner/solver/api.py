@@ -1,4 +1,4 @@
-"""The solver's entry points."""
+"""The solver's entry point."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from planner.solver.incumbent import EXACT, Incumbent
 from planner.solver.model import Model, build_model
 from planner.solver.polish import polish
 from planner.solver.presolve import presolve
-from planner.solver.problem import Edge, Infeasible, NoAnswer, Problem, Solution, Usage, evaluate
+from planner.solver.problem import Infeasible, NoAnswer, Problem, Solution, evaluate
 from planner.solver.rounding import greedy
 from planner.solver.search import Search
 
@@ -95,47 +95,3 @@ def _valid(model: Model, start: Sequence[int] | None) -> Ints | None:
     if not ((choices >= 0) & (choices < model.sizes)).all():
         return None
     return choices if model.cost(choices) < math.inf and model.memory.fits(choices) else None
-
-
-def least_peak(problem: Problem, *, time_limit: float = 60.0) -> Solution:
-    """Returns an answer that takes no forbidden choice and has the least peak memory.
-
-    `problem.limit` is ignored. The peak is always one that works. On a large problem it may be
-    a little above the least. The answer's cost is not minimised, so its bound is zero.
-
-    The search adds ballast that is held at every step, in nodes for the digits of its size, and
-    pays for each byte of ballast that does not fit.
-    """
-    clock = Clock(time_limit)
-    masks: dict[int, Any] = {}
-
-    def costless(costs: Any) -> Any:
-        if id(costs) not in masks:
-            masks[id(costs)] = np.where(np.isinf(costs), np.inf, 0.0)
-        return masks[id(costs)]
-
-    costs = tuple(map(costless, problem.costs))
-    edges = tuple(Edge(first, second, costless(table)) for first, second, table in problem.edges)
-    free = Problem(costs, edges, problem.usages)
-    model = build_model(free, 0)
-    first = tuple(greedy(model, frugal=True).tolist())
-    best = solve(free, time_limit=time_limit, start=first) if evaluate(free, first)[0] else None
-    choices, timed_out = best.choices if best else first, False
-    peak, floor = evaluate(free, choices)[1], -int(model.memory.simplified().room.min(initial=0))
-    if peak > floor:
-        digits = [1 << bit for bit in range((peak - floor).bit_length())]
-        begin, end = min(u.start for u in free.usages), max(u.end for u in free.usages)
-        ballast = [
-            Usage(len(costs) + bit, begin, end, np.array([0, size]))
-            for bit, size in enumerate(digits)
-        ]
-        fines = [np.array([float(size), 0.0]) for size in digits]
-        best = solve(
-            Problem((*costs, *fines), edges, (*free.usages, *ballast), peak),
-            time_limit=max(clock.left, 0),
-            tolerance=1e-3,
-            start=choices + (0,) * len(digits),
-        )
-        choices, timed_out = best.choices[: len(costs)], best.timed_out
-    cost, peak = evaluate(problem, choices)
-    return Solution(choices, cost, peak, 0.0, timed_out)

@@ -227,6 +227,7 @@ class Dual:
         # The Hessian is the covariance of the bytes held, summed over the undecided nodes.
         undecided = np.maximum.reduceat(odds, model.offsets[:-1]) < 1 - 1e-7
         slots = np.flatnonzero(undecided[model.owner] & (odds > 1e-9))
+        self.clock.spend(600 + 0.012 * len(slots) * len(steps) + 0.2 * len(steps) ** 2)
         held = np.cumsum(self._columns[slots].toarray(), axis=1)
         starts = np.flatnonzero(np.diff(model.owner[slots], prepend=-1))
         means = np.add.reduceat(held * odds[slots, None], starts)

@@ -146,6 +146,11 @@ class Model:
         return Cells(edge, row, column[allowed], cost[allowed])
 
 
+def forbidden_only(costs: Floats) -> Floats:
+    """Keeps what is forbidden, and makes the rest free."""
+    return np.where(np.isinf(costs), np.inf, 0.0)
+
+
 def build_model(problem: Problem, limit: int | None) -> Model:
     """Checks a problem and flattens it, with `limit` in place of its own."""
     sizes = [len(costs) for costs in problem.costs]

@@ -7,12 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from planner.solver.arrays import Floats, Ints, Mask
+from planner.solver.arrays import Ints, Mask
 from planner.solver.clock import SECOND
 from planner.solver.dive import dived, rounding_loss
 from planner.solver.dual import Dual, Proof
 from planner.solver.engine import Engine
 from planner.solver.incumbent import EXACT, Incumbent
+from planner.solver.model import forbidden_only
 from planner.solver.neighbourhoods import Neighbourhoods
 from planner.solver.parts import cut_part, recombine, solve_within
 from planner.solver.rounding import answers_near_prices, decode, greedy
@@ -79,8 +80,8 @@ class Search:
         if best.choices is None and model.cost_range()[1] > 0:
             costless = replace(
                 model,
-                costs=_forbidden(model.costs),
-                tables=[_forbidden(table) for table in model.tables],
+                costs=forbidden_only(model.costs),
+                tables=[forbidden_only(table) for table in model.tables],
                 constant=0.0,
             )
             if part := cut_part(costless, self._useful(), self.clock):
@@ -255,7 +256,3 @@ class Search:
 
 def _same(choices: Ints) -> Ints:
     return choices
-
-
-def _forbidden(costs: Floats) -> Floats:
-    return np.where(np.isinf(costs), np.inf, 0.0)

@@ -1,8 +1,8 @@
 """Finds repeated structure, such as a model's layers, and builds the model in which it is tied.
 
 Colour refinement gives two nodes the same colour if their costs, sizes and surroundings are the
-same out to some number of edges. When memory is held plays no part. Every answer of the tied model is an
-answer of the whole one, of the same cost and memory, so a wrong guess can only lose quality.
+same out to some number of edges. When memory is held plays no part. Every answer of the tied model
+is an answer of the whole one, of the same cost and memory, so a wrong guess can only lose quality.
 """
 
 from dataclasses import dataclass, replace
