@@ -1,0 +1,78 @@
+"""Lists the installed backends, with their profiles and optimizations."""
+
+import argparse
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from planner.errors import PlannerError, PlannerWarning
+from planner.hardware.collectives import KINDS
+
+if TYPE_CHECKING:
+    from planner.backend.contract import Backend
+    from planner.hardware.profile import Profile
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "backends",
+        help="list the installed backends, with their profiles and optimizations",
+        description=__doc__,
+    )
+    parser.set_defaults(run=run)
+
+
+def run(_: argparse.Namespace) -> int:
+    # Imported here, so that the other commands start without JAX.
+    from planner.backend import registry
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PlannerWarning)
+        found = registry.registry()
+    for name, backend in sorted(found.backends.items()):
+        types = [kind for kind, default in found.defaults.items() if default == name]
+        serves = "every other device" if backend is registry.GENERIC else ", ".join(types)
+        print(f"{name}: the default for {serves or 'no device'}")
+        try:
+            print(*_describe(backend), sep="\n", end="\n\n")
+        except Exception as error:
+            print(f"  cannot describe itself: {error}\n")
+    for plugin, reason in found.failures.items():
+        print(f"{plugin} is left out: {reason}")
+    return 0
+
+
+def _describe(backend: "Backend") -> Iterator[str]:
+    """Its profiles, grouped by what it optimizes on them."""
+    groups: dict[str, list[Profile]] = {}
+    for profile in backend.profiles():
+        groups.setdefault(_optimizations(backend, profile), []).append(profile)
+    if not groups:
+        from planner.backend.generic import guessed_profile
+
+        yield "  no profiles: its figures are guessed unless you give one"
+        yield _optimizations(backend, guessed_profile([]))
+    for optimizations, profiles in groups.items():
+        for profile in profiles:
+            yield (
+                f"  {profile.name:<10} {profile.memory_bytes / 2**30:4.0f} GiB"
+                f" {profile.flops['default'] / 1e12:7.4g} TFLOP/s"
+                f"  {', '.join(profile.device_kinds)}"
+            )
+        yield optimizations
+
+
+def _optimizations(backend: "Backend", profile: "Profile") -> str:
+    """Those on the smallest cluster of several devices that the backend accepts."""
+    from planner.hardware.topology import Request
+
+    for devices in range(2, 65):
+        try:
+            topology = backend.topology(profile, Request(num_devices=devices))
+        except PlannerError:
+            continue
+        return "\n".join(
+            f"    + {each.name}" + ("" if each.kinds == KINDS else f": {', '.join(each.kinds)}")
+            for each in backend.optimizations(topology.with_mesh({"x": devices}))
+        )
+    return "    optimizations unknown: it has no cluster of 2 to 64 devices"
