@@ -69,6 +69,8 @@ class CudaBackend(Backend):
 
     def devices(self, topology: Topology) -> Sequence[Any]:
         """The attached GPUs if they are enough and of the right kind, or else compile-only ones."""
+        if topology.profile.axes:
+            return super().devices(topology)
         try:
             attached = jax.devices("cuda")
         except RuntimeError:

@@ -30,14 +30,18 @@ class TpuBackend(Backend):
         return TpuCostModel(topology)
 
     def optimizations(self, topology: Topology) -> Sequence[Optimization]:
+        if "generation" not in topology.profile.extra:
+            # The compiler fails on another generation's options, so an unknown one gets none.
+            return super().optimizations(topology)
         return optimizations.for_profile(topology.profile)
 
     def devices(self, topology: Topology) -> Sequence[Any]:
         """The attached chips if they are just this hardware, or else compile-only ones."""
         profile = topology.profile
+        if profile.axes:
+            return super().devices(topology)
         attached = jax.devices() if compiler.has_chips() else []
-        if attached and attached[0].platform == "tpu" and len(attached) == topology.num_devices:
-            alike = attached[0].device_kind in profile.device_kinds
-            if profile.axes or (alike and slices.attached(profile, attached).grid == topology.grid):
-                return slices.in_grid_order(attached)
+        alike = attached and attached[0].device_kind in profile.device_kinds
+        if alike and slices.attached(profile, attached).grid == topology.grid:
+            return slices.in_grid_order(attached)
         return compiler.compile_only_devices(topology)

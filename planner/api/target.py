@@ -175,9 +175,9 @@ def _detected(backend: Backend, devices: Sequence[Any], *, warn: bool) -> tuple[
         )
     if warn:
         remedy = (
-            "A backend plugin would price it better: install the one for these devices"
-            if backend is registry.GENERIC
-            else f"The backend {backend.name!r} has only the profiles {known}: pass the nearest"
+            f"The backend {backend.name!r} has only the profiles {known}: pass the nearest"
+            if known
+            else "A backend plugin would price it better: install one with a profile for them"
         )
         registry.registry().warn_once(
             f"The plan for these {device.device_kind!r} devices is priced by guessed figures. "

@@ -1,6 +1,7 @@
 import dataclasses
 import os
 
+import jax
 import numpy as np
 import pytest
 
@@ -71,6 +72,27 @@ def test_device_kinds_match_exactly(kind, name):
 def test_a_profile_that_lacks_what_the_backend_needs():
     with pytest.raises(PlannerError, match=r"needs extra\.topologies"):
         Cluster(dataclasses.replace(Profile.load("tpu-v5e"), extra={}), topology="2x4")
+
+
+def test_an_unknown_generation_gets_no_compiler_options():
+    profile = Profile.load("tpu-v5e")
+    unknown = dataclasses.replace(profile, extra={"topologies": ["2x4"]})
+    for each, has_options in ((profile, True), (unknown, False)):
+        passed = resolve(Cluster(each, topology="2x4")).compile_with
+        assert any(optimization.compiler_options for optimization in passed) == has_options
+
+
+def test_attached_chips_are_used_if_they_are_the_cluster(monkeypatch):
+    chips = tpus((2, 4))
+    monkeypatch.setattr(compiler, "has_chips", lambda: True)
+    monkeypatch.setattr(compiler, "compile_only_devices", lambda _: "compile-only")
+    monkeypatch.setattr(jax, "devices", lambda: chips[::-1])
+    for name, shape, expected in [
+        ("tpu-v5e", "2x4", chips),
+        ("tpu-v5e", "4x4", "compile-only"),
+        ("tpu-v6e", "2x4", "compile-only"),
+    ]:
+        assert TPU.devices(resolve(Cluster(name, topology=shape)).topology) == expected
 
 
 @pytest.fixture
