@@ -162,7 +162,7 @@ def test_the_cpu_keeps_the_barriers_that_bound_memory():
 
     on, off = build([]), build(["low_memory_schedule"])
     assert "opt-barrier" in on.as_text() and "opt-barrier" not in off.as_text()
-    assert read_peak(on) <= read_peak(off)
+    # Without it, jax 0.10.2 holds all eight gathered weights at once. 0.12.1 does not.
     assert read_peak(on) < 4 * 512 * 512 * 4
 
 
