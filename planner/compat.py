@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 _CALLS = {
     "call": ("call_jaxpr",),
@@ -19,6 +19,14 @@ _CALLS = {
 }
 CALLS = frozenset(_CALLS)
 """Primitives that, once differentiated, only call a jaxpr on their operands."""
+_ONE_MESH = (
+    "custom_partitioning",
+    "dot_product_attention",
+    "inspect_sharding",
+    "io_callback",
+    "pure_callback",
+    "scaled_matmul",
+)
 
 
 def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
@@ -41,6 +49,15 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 
     carries = unstacked(eqn.outvars, body.outvars)
     return unstacked(eqn.invars, body.invars) - carries, carries
+
+
+def needs_one_mesh(jaxpr: Any) -> bool:
+    """Whether it has a primitive that JAX will not lower beside two views of the same mesh."""
+    return any(
+        eqn.primitive.name.startswith(_ONE_MESH)
+        or any(map(needs_one_mesh, jaxprs_in_params(eqn.params)))
+        for eqn in opened(jaxpr)[0].eqns
+    )
 
 
 def manual_axes(eqn: JaxprEqn) -> frozenset[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from planner import compat
 from planner.api.signature import HOST, Abstract, Signature
 from planner.api.target import Target
 from planner.api.tracing import Traced, auto_view, stand_in, under
@@ -42,7 +43,9 @@ class Executable:
             return self.traced.results.unflatten(self.annotated(*jax.tree.leaves((args, kwargs))))
 
         planned.__name__ = self.name
-        outs = [sharding_on(mesh, spec, array) for array, spec in self.results]
+        view = auto_view(mesh)
+        target = view if self.gives_auto_results else mesh
+        outs = [sharding_on(target, spec, array) for array, spec in self.results]
         jitted = jax.jit(
             planned,
             out_shardings=self.traced.results.unflatten(outs),
@@ -50,9 +53,14 @@ class Executable:
             donate_argnames=self.donate_argnames,
             keep_unused=True,
         )
-        view = auto_view(mesh)
         arrays = [stand_in(array, view, spec) for array, spec in self.arguments]
         return jitted, *self.signature.tree.unflatten(arrays)
+
+    @cached_property
+    def gives_auto_results(self) -> bool:
+        """Whether results must be put on the user's Explicit mesh after the call, which moves no
+        data. JAX lowers some primitives only in programs that have one view of the mesh."""
+        return bool(self.target.mesh.explicit_axes) and compat.needs_one_mesh(self.traced.jaxpr)
 
     def _lower(self, mesh: Mesh | AbstractMesh) -> jax.stages.Lowered:
         jitted, args, kwargs = self._jitted(mesh)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from jax.sharding import Mesh
+
 from planner.errors import PlannerError
 from planner.formulation.constraints import Constraint
 from planner.hardware import fields
@@ -48,7 +50,7 @@ class Options:
 
 
 def parameters_of(fn: Callable[..., Any]) -> list[inspect.Parameter]:
-    if not callable(fn):
+    if not callable(fn) or isinstance(fn, Mesh):
         raise PlannerError(
             f"search takes a function first and a mesh second, but was given {type(fn).__name__} "
             "first. As a decorator, write @functools.partial(planner.search, mesh=mesh)."

@@ -104,13 +104,8 @@ class Pipeline:
             limit=options.memory_limit,
             overlap=optimization.OVERLAP in used,
         )
-        forbidden = {k for c in options.constraints if isinstance(c, Forbid) for k in c.collectives}
-        if optimization.REDUCE_SCATTER not in used:
-            forbidden.add(REDUCE_SCATTER)
-        combining = used.get(optimization.COLLECTIVE_COMBINING)
-        prices = Prices(target.costs, forbidden, combining.threshold_bytes if combining else 0)
         self.sizes = {name: size for name, size in target.mesh.shape.items() if size > 1}
-        tables = Tables(Router(self.sizes, prices))
+        tables = Tables(Router(self.sizes, _prices(options, target)))
         self.search = Search(
             structure, tables, deadline=deadline, solver=options.solver, progress=progress
         )
@@ -237,6 +232,16 @@ class Pipeline:
             notes.append("The search stopped at time_limit, so another run may find another plan.")
         paths = tuple(place.path for place in (*job.places, *self.results))
         return Plan(executable, outcome, paths, self.state, limit, tuple(notes))
+
+
+def _prices(options: Options, target: Target) -> Prices:
+    used = target.optimizations
+    forbidden = {k for c in options.constraints if isinstance(c, Forbid) for k in c.collectives}
+    if optimization.REDUCE_SCATTER not in used:
+        forbidden.add(REDUCE_SCATTER)
+    combining, overlap = used.get(optimization.COLLECTIVE_COMBINING), used.get(optimization.OVERLAP)
+    combined = dict.fromkeys(combining.kinds, combining.threshold_bytes) if combining else {}
+    return Prices(target.costs, forbidden, combined, overlap.kinds if overlap else ())
 
 
 def _inspect(graph: Graph, target: Target) -> list[str]:

@@ -69,6 +69,7 @@ def search(
       solver: "highs", "pulp", or a PuLP solver object.
       disable: Names of optimizations not to use.
     """
+    parameters = checks.parameters_of(fn)
     target = resolve(
         mesh, backend=backend, profile=profile, disable=disable, compiler_options=compiler_options
     )
@@ -78,7 +79,6 @@ def search(
             "Merge axes that run over the same links."
         )
     check_solver(solver)
-    parameters = checks.parameters_of(fn)
     static = checks.selection(parameters, "static", static_argnums, static_argnames)
     donated = checks.selection(parameters, "donate", donate_argnums, donate_argnames)
     if both := sorted(static.names & donated.names):
@@ -140,6 +140,8 @@ class Planned:
         if moves:
             dynamic = tree.unflatten(self._move(leaves, plan, moves))
         result = plan._executable.compiled(*dynamic[0], **dynamic[1])
+        if plan._executable.gives_auto_results:
+            result = jax.device_put(result, plan.out_shardings)
         return self._put_together(args, kwargs, result, plan._executable.traced.aside)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -158,13 +160,22 @@ class Planned:
         result = self._fn(*every, **named)
         after, changed = jax.tree.flatten((args, kwargs))
         if changed != tree or any(map(operator.is_not, before, after)):
+            # A change is not lost if it is returned under its own name, as after `nnx.merge`.
+            outputs, returned = jax.tree.flatten(result)
+            named_outputs = zip(signatures.result_places(returned), outputs, strict=True)
+            kept = {(place.keys[-1], id(leaf)) for place, leaf in named_outputs}
             places = signatures.argument_places(self._options, tree, statics)
-            pairs = zip(places, before, after, strict=False)
-            path = next((place.path for place, a, b in pairs if a is not b), "an argument")
-            raise PlannerError(
-                f"{self._options.name} changes {path} in place, and that change would be lost. "
-                "Return the new value instead. For a Flax NNX model, use planner.nnx_search."
-            )
+            lost = [
+                place.path
+                for place, old, new in zip(places, before, after, strict=False)
+                if old is not new and (place.keys[-1], id(new)) not in kept
+            ]
+            if lost or changed != tree:
+                raise PlannerError(
+                    f"{self._options.name} changes {lost[0] if changed == tree else 'an argument'} "
+                    "in place, and that change would be lost. Return the new value instead. For a "
+                    "Flax NNX model, use planner.nnx_search."
+                )
         return result, None
 
     def _out_shardings(self) -> Any:

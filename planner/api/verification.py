@@ -58,7 +58,8 @@ def verify(
 ) -> Verification:
     differences = [] if call is None else _differences(executable, paths, call)
     module = executable.compiled
-    predicted = Figures(collectives, peak_bytes)
+    legs = executable.target.costs.legs
+    predicted = Figures(tuple(leg for each in collectives for leg in legs(each)), peak_bytes)
     compiled = Figures(executable.target.read_collectives(module), read_peak(module))
     surprises = comparison.surprises(predicted, compiled, limit)
     return Verification(predicted, compiled, (*surprises, *differences))

@@ -140,7 +140,7 @@ def _links(program: Program, fixed: Fixed, state: Iterable[tuple[int, int]]) -> 
     def is_open(index: int) -> bool:
         op, rule = graph.ops[index], rules[index]
         if op.port < 0:
-            return op.role is not Role.PIN and rule.work is not Work.HEAVY and not rule.local
+            return op.role is not Role.PIN and rule.work is not Work.HEAVY
         crossing = graph.ports[op.port].crossing
         if crossing is Crossing.ARGUMENT:
             return index not in closed and len(graph.uses[op.results[0]]) == 1
@@ -180,7 +180,7 @@ def _ends(program: Program, index: int) -> list[int]:
 def _spanning(rule: Einsum, dims: Dims, shape: tuple[int, ...]) -> tuple[int, ...] | None:
     """The rule's factors in the order of `dims`, if they are exactly this array's dimensions."""
     found = [(dim, size) for dim, size in zip(dims, shape, strict=True) if size > 1]
-    if len(found) != len(rule.sizes):
+    if len(found) != len(rule.sizes) or _chains(rule):
         return None
     exact = all(len(dim) == 1 and rule.sizes[dim[0]] == size for dim, size in found)
     return tuple(dim[0] for dim, _ in found) if exact else None

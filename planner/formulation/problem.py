@@ -189,7 +189,7 @@ class _Formulation:
                     sizes = self.held(kind, copies, Mode.KEPT)
                     self.usages.append(Usage(group.node, previous.end, group.start, sizes))
             for target, column in zip(group.targets, targets, strict=True):
-                table = self.outward(share, copies, column, group.terms.weight, len(targets) == 1)
+                table = self.outward(share, copies, column, group.terms.onward, len(targets) == 1)
                 self.edge(group.node, target.node, table)
             if share.counted:
                 sizes = self.held(kind, copies, Mode.FRESH)
@@ -246,7 +246,7 @@ class _Formulation:
         return self.once(("keep", before, after), make)
 
     def outward(
-        self, share: Share, copies: _Copies, target: Column, weight: float, alone: bool
+        self, share: Share, copies: _Copies, target: Column, terms: Terms, alone: bool
     ) -> Costs:
         """From a copy to a use. If memory counts, a use may not need more of it than the copy."""
 
@@ -254,12 +254,12 @@ class _Formulation:
             if alone:
                 table = self.equal(copies.column, target)
             else:
-                table = self.tables.transfer(share.type, copies.column, target, Terms(weight))
+                table = self.tables.transfer(share.type, copies.column, target, terms)
                 if share.counted:
                     table = np.where(copies.column.blocks[:, None] > target.blocks, np.inf, table)
             return np.tile(table, (len(copies.modes), 1))
 
-        return self.once(("out", share.type, share.counted, copies, target, weight, alone), make)
+        return self.once(("out", share.type, share.counted, copies, target, terms, alone), make)
 
     def held(self, kind: Type, copies: _Copies, least: Mode) -> Any:
         """The bytes of a copy in modes from `least` on."""

@@ -180,7 +180,8 @@ class Search:
             current = self._round(bundles, base)
             try:
                 solution = least_peak(current.problem, time_limit=max(self._remaining(), 1.0))
-            except (Infeasible, NoAnswer):
+            except (Infeasible, NoAnswer) as error:
+                self.timed_out = self.timed_out or isinstance(error, NoAnswer)
                 return base
             if base is not None and base.solution.peak <= solution.peak:
                 return base

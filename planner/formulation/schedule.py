@@ -81,8 +81,11 @@ class _Scheduler:
                 held = [slot for o in origins for slot in (o, *self.moved.get(o, {}).values())]
                 actions.append(Action((), tuple(held), (), assignment))
                 continue
+            observes = op.role is Role.PRIMITIVE and op.eqn.primitive.name == "inspect_sharding"
             operands = [
-                self.obtain(value, self.layout(view, assignment), index)
+                self.origin(value, index)
+                if observes
+                else self.obtain(value, self.layout(view, assignment), index)
                 for value, view in zip(op.operands, member.operands, strict=True)
             ]
             results = []
@@ -141,9 +144,9 @@ class _Scheduler:
         if copy.layout != layout:
             direct = self.seconds(value, self.slots[origin].layout, layout)
             if direct <= self.seconds(value, copy.layout, layout):
-                return self.move(origin, origin, layout, Terms(1.0))
+                return self.move(origin, origin, layout, passage.terms.onward)
         shared = self.move(origin, origin, copy.layout, passage.terms)
-        return self.move(origin, shared, layout, Terms(1.0))
+        return self.move(origin, shared, layout, passage.terms.onward)
 
     def seconds(self, value: int, source: Layout, target: Layout) -> float:
         route = self.router.route(self.graph.types[value], source, target)
@@ -152,7 +155,8 @@ class _Scheduler:
     def move(self, origin: int, source: int, layout: Layout, terms: Terms) -> int:
         """Takes the steps from `source` to `layout` that have not been taken yet."""
         value, start = self.slots[source]
-        route = self.router.route(self.graph.types[value], start, layout, terms.combined)
+        kind = terms.sent_as or self.graph.types[value]
+        route = self.router.route(kind, start, layout, terms.combined)
         assert route is not None, "the solver chose a forbidden transfer"
         at_hand = self.moved.setdefault(origin, {})
         for done in range(len(route), 0, -1):
@@ -169,7 +173,7 @@ class _Scheduler:
         window = terms.window
         for step in route:
             target = at_hand[step.layout] = self.slot(value, step.layout)
-            hidden = min(window, step.seconds)
+            hidden = min(window, step.seconds) * (step.kind in self.router.prices.overlapped)
             self.pending.append(Transfer(source, target, step, step.seconds - hidden, hoistable))
             source, window, hoistable = target, window - hidden, False
         return source

@@ -44,6 +44,13 @@ class Terms(NamedTuple):
     weight: float
     window: float = 0.0
     combined: bool = False
+    sent_as: Type | None = None
+    """The type that the value travels in, if the compiler narrows it first."""
+
+    @property
+    def onward(self) -> "Terms":
+        """For the way from a copy to one of its uses, which has no slack."""
+        return Terms(self.weight, sent_as=self.sent_as)
 
 
 class Link(NamedTuple):
@@ -132,7 +139,7 @@ def build_structure(
     constant_bytes = sum(kind.nbytes for kind in constants.values() if kind.shape)
     tight = 3 * _unsplit_peak(graph, lives, last) + constant_bytes > limit
     flows = _Flows(
-        program, nodes, lives, slack, weights, overlap, limit * _SMALL if tight else None
+        program, nodes, lives, slack, weights, costs, overlap, limit * _SMALL if tight else None
     )
     for value, producer in enumerate(graph.producers):
         if producer >= 0 and not graph.types[value].opaque:
@@ -237,11 +244,13 @@ class _Flows:
         lives: Lifetimes,
         slack: Slack,
         weights: Sequence[float],
+        costs: CostModel,
         overlap: bool,
         large: float | None,
     ) -> None:
         self.graph, self.rules, self.nodes, self.lives = program.graph, program.rules, nodes, lives
         self.slack, self.weights, self.overlap, self.large = slack, weights, overlap, large
+        self.costs = costs
         self.links: list[Link] = []
         self.shares: list[Share] = []
         self.holds: list[Hold] = []
@@ -283,10 +292,22 @@ class _Flows:
     def terms(self, value: int, uses: Sequence[tuple[int, End]]) -> Terms:
         first = uses[0][0]
         weight = self.weights[self.graph.ops[first].scope]
+        kind, sent_as = self.graph.types[value], None
+        narrower = self.costs.matmul_dtype(kind.dtype)
+        whole = narrower != kind.dtype and not self.nodes.origins[value].view.partial
+        if whole and all(self.only_multiplies(user) for user, _ in uses):
+            sent_as = kind._replace(dtype=narrower, itemsize=narrower.itemsize)
         window = self.slack.windows.get((value, first))
         if window is None:
-            return Terms(weight)
-        return Terms(weight, window if self.overlap else 0.0, combined=True)
+            return Terms(weight, sent_as=sent_as)
+        return Terms(weight, window if self.overlap else 0.0, True, sent_as)
+
+    def only_multiplies(self, index: int) -> bool:
+        """Whether an operation is a matrix product of default precision, or a view for some."""
+        op, rule = self.graph.ops[index], self.rules[index]
+        if rule.work is Work.VIEW and op.results:
+            return all(self.only_multiplies(user) for user, _ in self.graph.uses[op.results[0]])
+        return bool(rule.flops) and op.eqn.params.get("precision", "none given") is None
 
     def share(self, value: int, outside: list[tuple[int, End]], counted: bool) -> None:
         groups: list[Group] = []

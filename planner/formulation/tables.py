@@ -16,9 +16,6 @@ from planner.layouts.routes import Column, Router, Step
 from planner.rules.einsum import Assignment, Split
 from planner.solver.problem import Costs
 
-_HIDDEN = 1e-4
-"""Hidden communication still costs this share of its time, so that ties go to less of it."""
-
 
 @dataclass(frozen=True, eq=False)
 class Choices:
@@ -141,8 +138,7 @@ class Tables:
         key = (kind, sources, targets, terms)
         found = self._transfers.get(key)
         if found is None:
-            seconds = self.router.table(kind, sources, targets, terms.combined)
-            if terms.window:
-                seconds = np.maximum(seconds - terms.window, seconds * _HIDDEN)
+            sent = terms.sent_as or kind
+            seconds = self.router.table(sent, sources, targets, terms.combined, terms.window)
             found = self._transfers[key] = np.ascontiguousarray(seconds * terms.weight)
         return found

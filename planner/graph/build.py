@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 
 from planner import compat
 from planner.graph.ir import Context, Crossing, Graph, Op, Phase, Port, Role, Scope, Type
@@ -30,6 +30,15 @@ def type_of(aval: Any) -> Type:
     shape, itemsize = tuple(aval.shape), aval.dtype.itemsize
     host = aval.memory_space == jax.memory.Space.Host
     return Type(shape, aval.dtype, itemsize, host, opaque=math.prod(shape) * itemsize == 0)
+
+
+def _untyped(constant: Any) -> Any:
+    """A closed-over array without Explicit axes in its type, which no Auto program could use."""
+    sharding = getattr(constant, "sharding", None) if isinstance(constant, jax.Array) else None
+    if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
+        return constant
+    types = (AxisType.Auto,) * len(sharding.mesh.axis_names)
+    return jax.device_put(constant, sharding.update(mesh=sharding.mesh.update(axis_types=types)))
 
 
 class _Place(NamedTuple):
@@ -89,7 +98,7 @@ class _Builder:
 
     def constant(self, var: Any, content: Any) -> int:
         value = self.value(var)
-        self.constants[value] = content
+        self.constants[value] = content if isinstance(var, Literal) else _untyped(content)
         return value
 
     def port(self, crossing: Crossing, var: Any) -> int:

@@ -1,7 +1,7 @@
 """What a collective costs in one search: the cost model, and what the search may use of it."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from planner.hardware.collectives import REDUCE_SCATTER
@@ -12,11 +12,19 @@ from planner.layouts.layout import Axes
 class Prices:
     """Seconds for collectives, remembered. One that is `forbidden` costs infinity."""
 
-    def __init__(self, model: CostModel, forbidden: Collection[str], combine_bytes: int) -> None:
+    def __init__(
+        self,
+        model: CostModel,
+        forbidden: Collection[str],
+        combined_bytes: Mapping[str, int],
+        overlapped: Collection[str],
+    ) -> None:
         self.model = model
         self.forbidden = forbidden
-        self.combine_bytes = combine_bytes
-        """How many bytes share one latency when collectives are combined, or zero."""
+        self.combined_bytes = combined_bytes
+        """For each kind that the compiler combines, how many bytes share one latency."""
+        self.overlapped = overlapped
+        """The kinds that can hide behind compute."""
         self._known: dict[tuple[str, Axes, int, bool], float] = {}
 
     def nbytes(self, kind: str, size: int, dtype: Any) -> int:
@@ -35,7 +43,7 @@ class Prices:
         if kind in self.forbidden or (kind == REDUCE_SCATTER and not self.model.can_scatter(axes)):
             return math.inf
         seconds = self.model.collective_seconds(kind, axes, nbytes)
-        if combined and nbytes < self.combine_bytes:
-            latency = self.model.collective_seconds(kind, axes, 0)
-            seconds -= latency * (1 - nbytes / self.combine_bytes)
+        threshold = self.combined_bytes.get(kind, 0)
+        if combined and nbytes < threshold:
+            seconds -= self.model.collective_seconds(kind, axes, 0) * (1 - nbytes / threshold)
         return max(float(seconds), 0.0)

@@ -15,6 +15,8 @@ from planner.layouts.steps import LOCAL, Move, step_graph
 
 _STEP_TOLL = 1e-9
 """Every step costs this share of the time to read the value, so that ties go to fewer steps."""
+_HIDDEN = 1e-4
+"""Hidden communication still costs this share of its time, so that ties go to less of it."""
 
 
 class Step(NamedTuple):
@@ -65,6 +67,8 @@ class _Map:
         self.ends, self.offsets = ends.astype(np.int32), offsets
         weights = seconds[self.move_of] + max(toll, 1e-30)
         self.matrix = csr_array((weights, self.ends.copy(), offsets.copy()), (count, count))
+        hides = np.array([move.kind in self.prices.overlapped for move in graph.moves], bool)
+        self.unhidden = np.where(hides, 0.0, seconds)[self.move_of]
         self.rows: dict[int, NDArray[np.float64]] = {}
         self.trees: dict[int, NDArray[np.int32]] = {}
 
@@ -88,6 +92,19 @@ class _Map:
         if missing := sorted(set(wanted) - self.rows.keys()):
             self.rows.update(zip(missing, dijkstra(self.matrix, indices=missing), strict=True))
         return np.array([self.rows[source] for source in wanted])
+
+    def unhidden_distances(self, sources: NDArray[np.int64]) -> NDArray[np.float64]:
+        """The part of each shortest route's seconds that is in steps which cannot overlap."""
+        distinct, back = np.unique(sources, return_inverse=True)
+        before = dijkstra(self.matrix, indices=distinct, return_predecessors=True)[1]
+        here = np.broadcast_to(np.arange(before.shape[1]), before.shape)
+        before = np.where(before < 0, here, before)
+        steps = csr_array((self.unhidden, self.ends.copy(), self.offsets.copy()), self.matrix.shape)
+        total = steps[before.ravel(), here.ravel()].reshape(before.shape)
+        # Each pass doubles the length of the stretch that has been added up.
+        while not np.array_equal(further := np.take_along_axis(before, before, 1), before):
+            total, before = total + np.take_along_axis(total, before, 1), further
+        return total[back]
 
     def route(self, source: Layout, target: Layout) -> tuple[Step, ...] | None:
         first, at = (int(self.rank_of[self.number(each)]) for each in (source, target))
@@ -116,15 +133,23 @@ class Router:
         self._routes: dict[tuple[Type, Layout, Layout, bool], tuple[Step, ...] | None] = {}
 
     def _map(self, kind: Type, partial: bool, combined: bool) -> _Map:
-        key = (kind, partial, combined and self.prices.combine_bytes > 0)
+        key = (kind, partial, combined and bool(self.prices.combined_bytes))
         if key not in self._maps:
             self._maps[key] = _Map(self, *key)
         return self._maps[key]
 
     def table(
-        self, kind: Type, sources: Column, targets: Column, combined: bool = False
+        self,
+        kind: Type,
+        sources: Column,
+        targets: Column,
+        combined: bool = False,
+        window: float = 0.0,
     ) -> NDArray[np.float64]:
-        """Seconds from each of `sources` to each of `targets`: zero only where they are equal."""
+        """Seconds from each of `sources` to each of `targets`: zero only where they are equal.
+
+        Up to `window` seconds are hidden, of the collectives that can overlap.
+        """
         partial = sources.partial or targets.partial
         found = self._map(kind, partial, combined)
         positions = []
@@ -135,7 +160,13 @@ class Router:
             positions.append(found.rank_of[self._numbers[key]])
         if kind.host:  # no collective reaches the host's memory
             return np.where(positions[0][:, None] == positions[1], 0.0, np.inf)
-        return found.distances(positions[0])[:, positions[1]]
+        seconds = found.distances(positions[0])[:, positions[1]]
+        if not window:
+            return seconds
+        floor = seconds * _HIDDEN
+        if found.unhidden.any():
+            floor = floor + found.unhidden_distances(positions[0])[:, positions[1]]
+        return np.maximum(seconds - window, np.minimum(floor, seconds))
 
     def route(
         self, kind: Type, source: Layout, target: Layout, combined: bool = False

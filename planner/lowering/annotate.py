@@ -169,7 +169,7 @@ class _Replay:
         stacked = [0 if each.partial and op.operands[n] not in self.graph.constants else None
                    for n, each in enumerate(ins)]  # fmt: skip
         sums = any(each.partial for each in outs) and any(split.assignment[f] for f in rule.summed)
-        if rule.local and any(split.assignment):
+        if rule.local and rule.runs_locally(split):
             return self.on_blocks(op, partial(rule.local, split), ins, outs, operands)
         if sums and (0 in stacked or action.results[0] not in self.annotated.reduced_at_once):
             return self.on_blocks(op, lambda run, *blocks: run(*blocks), ins, outs, operands)

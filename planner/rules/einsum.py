@@ -103,10 +103,16 @@ class Einsum:
     local: Callable[..., Sequence[Any]] | None = None
     """`local(split, bind, *blocks)` computes one device's results under `shard_map`. Rules have
     it where XLA would not split the operation, or would move more data than it needs to."""
+    local_for: tuple[int, ...] | None = None
+    """The factors whose splitting calls for `local`, if not all."""
     exchanges: Callable[[Split], Iterable[Exchange] | None] | None = None
     """The collectives that a split needs, or `None` if it cannot be done."""
     fixed: tuple[tuple[str, ...] | None, ...] | None = None
     """The axes that the user has chosen for each factor, or `None` for one left open."""
+
+    def runs_locally(self, split: Split) -> bool:
+        factors = range(len(self.sizes)) if self.local_for is None else self.local_for
+        return self.local is not None and any(split.assignment[factor] for factor in factors)
 
 
 class Factors:

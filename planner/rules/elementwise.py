@@ -69,7 +69,8 @@ def side_by_side(call: Call) -> Einsum:
         for key in {key: None for each in call.operands for key in enumerate(each.shape)}:
             shared[key] = factors.new(key[1])
         dims = [tuple(shared[key] for key in enumerate(each.shape)) for each in call.operands]
-    return factors.rule(dims, dims[: len(call.results)], work=Work.REDUCE)
+    work = Work.REDUCE if call.results else Work.VIEW
+    return factors.rule(dims, dims[: len(call.results)], work=work)
 
 
 RULES = {

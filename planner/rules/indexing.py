@@ -153,6 +153,9 @@ def scatter(call: Call) -> Einsum:
             if params["mode"] != GatherScatterMode.CLIP:
                 mine &= within
             indices = jnp.where(mine[..., None], indices, -1)
+            # XLA folds a slice that made the block into the scatter, and then writes a wrong row
+            # back where it should drop an update.
+            block = jax.lax.optimization_barrier(block)
             mode = GatherScatterMode.FILL_OR_DROP
             overrides = {"mode": mode, "unique_indices": False, "indices_are_sorted": False}
         axes = split.axes(*plan.loose)

@@ -37,16 +37,40 @@ def reduce_sum(call: Call) -> Einsum:
 
 
 def reduce_other(call: Call) -> Einsum:
-    """A partial maximum or product does not last: it is all-reduced at once."""
+    """A partial maximum or product does not last: it is all-reduced at once.
+
+    An all-reduce may drop a NaN from a maximum or a minimum, so a flag for that goes with it.
+    """
     factors, result = Factors(), call.results[0]
-    dims = factors.each(call.operands[0].shape)
+    if call.name in ("reduce_max", "reduce_min"):
+        across = not jnp.issubdtype(result.dtype, jnp.complexfloating)
+    else:  # no all-reduce works bit by bit
+        across = call.name != "reduce_xor" and (call.name == "reduce_prod") != (
+            result.dtype == bool
+        )
+    dims = factors.each(call.operands[0].shape, () if across else call.params["axes"])
     kept, reduced = _partition(dims, call.params["axes"])
+    flagged = call.name != "reduce_prod" and jnp.issubdtype(result.dtype, jnp.floating)
 
     def exchanges(split: Split) -> list[Exchange]:
-        size = result.size // split.count(*kept)
+        size = result.size // split.count(*kept) * (1 + flagged)
         return [Exchange(ALL_REDUCE, split.axes(*reduced), size, result.dtype)]
 
-    return factors.rule([dims], [kept], work=Work.REDUCE, exchanges=exchanges)
+    def local(split: Split, bind: Bind, block: Any) -> list[Any]:
+        (mine,) = bind(block)
+        combine, sign = (jax.lax.pmax, 1) if call.name == "reduce_max" else (jax.lax.pmin, -1)
+        flag = (sign * jnp.isnan(mine)).astype(mine.dtype)
+        best, any_nan = combine(jnp.stack([mine, flag]), split.axes(*reduced))
+        return [jnp.where(any_nan != 0, jnp.nan, best)]
+
+    return factors.rule(
+        [dims],
+        [kept],
+        work=Work.REDUCE,
+        local=local if flagged else None,
+        local_for=joined(reduced),
+        exchanges=exchanges,
+    )
 
 
 def reduce_general(call: Call) -> Einsum:
@@ -73,14 +97,14 @@ def arg_extreme(call: Call) -> Einsum:
     def local(split: Split, bind: Bind, block: Any) -> list[Any]:
         (index,) = bind(block)
         axes = split.axes(dims[axis])
-        if not axes:
-            return [index]
         best = (jnp.max if call.name == "argmax" else jnp.min)(block, axis)
         index += jnp.asarray(split.index(dims[axis]) * block.shape[axis], index.dtype)
         (winner,) = bind(jax.lax.all_gather(best, axes), axes=(0,))
         return [jnp.take_along_axis(jax.lax.all_gather(index, axes), winner[None], 0)[0]]
 
-    return factors.rule([dims], [kept], work=Work.REDUCE, local=local, exchanges=exchanges)
+    return factors.rule(
+        [dims], [kept], work=Work.REDUCE, local=local, local_for=dims[axis], exchanges=exchanges
+    )
 
 
 def _along(call: Call, axes: Iterable[int], passes: float = 0.0) -> Einsum:

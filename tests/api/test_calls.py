@@ -1,0 +1,186 @@
+"""Calling a planned function: arguments of every kind, state, and what is planned only once."""
+
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import planner
+from planner.errors import PlannerWarning
+from tests.helpers import EAGER, array, assert_same, check, is_split, mesh_of, shaped
+
+X, W = array(16, 8), array(8, 32)
+search = functools.partial(planner.search, profile=EAGER)
+
+
+def sgd(state, batch):
+    loss, grads = jax.value_and_grad(lambda p: jnp.mean((batch @ p["w"] + p["b"]) ** 2))(state)
+    return jax.tree.map(lambda p, g: p - 0.1 * g, state, grads), loss
+
+
+def fresh_state():
+    return {"w": jnp.array(W), "b": jnp.zeros(32)}
+
+
+@pytest.fixture
+def compiles():
+    events = []
+
+    def listen(name, seconds, **_):
+        if name.endswith("backend_compile_duration"):
+            events.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_state_is_planned_and_compiled_once_and_keeps_its_layout(explicit, compiles):
+    traces = []
+    mesh = mesh_of(2, 4, explicit=explicit)
+    step = search(
+        lambda state, batch: traces.append(1) or sgd(state, batch), mesh, donate_argnums=0
+    )
+    first, _ = step(fresh_state(), X)
+    assert compiles
+    compiles.clear()
+    layouts = jax.tree.map(lambda leaf: leaf.sharding, first)
+    second, _ = step(first, X)
+    assert first["w"].is_deleted()
+    assert (len(traces), compiles) == (1, [])
+    plan = step.plan(second, shaped(16, 8))
+    assert plan is step.plan(fresh_state(), X)
+    assert plan.in_shardings[0] == plan.out_shardings[0] == layouts
+    assert second["w"].sharding.mesh == mesh and is_split(second["w"].sharding)
+    assert_same(second, sgd(sgd(fresh_state(), X)[0], X)[0])
+
+
+def test_later_signatures_keep_the_first_state_layout():
+    step = search(sgd, mesh_of(2, 4))
+    small, large = (step.plan(fresh_state(), shaped(n, 8)) for n in (1, 4096))
+    assert small is not large
+    assert small.in_shardings[0] == large.in_shardings[0] == large.out_shardings[0]
+
+
+def test_prefill_and_decode_share_one_weight_layout():
+    def forward(params, x):
+        return jnp.tanh(x @ params["up"]) @ params["down"]
+
+    params = {"up": shaped(64, 256), "down": shaped(256, 64)}
+    alone = search(forward, mesh_of(8)).plan(params, shaped(4096, 64))
+    step = search(forward, mesh_of(8))
+    decode, prefill = (step.plan(params, shaped(n, 64)) for n in (1, 4096))
+    assert decode.in_shardings[0] == prefill.in_shardings[0] != alone.in_shardings[0]
+
+
+def test_look_alike_containers_pair_up_by_where_they_come_from():
+    def step(weights, average):
+        weights = {"w": jnp.sin(weights["w"])}
+        return {"w": 0.9 * average["w"] + 0.1 * weights["w"]}, weights
+
+    pinned = search(step, mesh_of(2, 4), in_shardings=(P("x"), P(None, "y")))
+    plan = pinned.plan({"w": X}, {"w": X})
+    assert plan.out_shardings == plan.in_shardings[::-1]
+
+
+def test_keyword_static_and_scalar_arguments():
+    def fn(x, power, *rest, scale, mode="plain", extra=None):
+        y = x**power * scale + sum(rest)
+        return {"y": y if mode == "plain" else -y, "none": extra, "three": 3}
+
+    options = {"static_argnums": 1, "static_argnames": "mode"}
+    step, reference = search(fn, mesh_of(8), **options), jax.jit(fn, **options)
+    for args, kwargs in [
+        ((X, 2), {"scale": 0.5}),
+        ((X, 3, X, 1.0), {"scale": W[0, :8], "mode": "negated"}),
+        ((X.astype(jnp.bfloat16), 2), {"scale": 0.5}),
+        ((X.astype(jnp.bfloat16), 2), {"scale": np.float32(0.5)}),
+    ]:
+        assert_same(step(*args, **kwargs), reference(*args, **kwargs), 1e-2)
+    plan = step.plan(X, 3, X, 1.0, scale=X, mode="negated")
+    assert len(plan.in_shardings) == 3 and list(plan.kwarg_shardings) == ["scale"]
+    assert "rest/1" in str(plan)
+    assert_same(step(x=X, power=2, scale=1.0)["y"], X**2)
+
+
+def test_donation_by_name():
+    step = search(sgd, mesh_of(8), donate_argnames="state")
+    state, _ = step(fresh_state(), X)
+    later, _ = step(batch=X, state=state)
+    assert state["w"].is_deleted()
+    step(later, X)
+    assert later["w"].is_deleted()
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_closed_over_arrays(explicit):
+    mesh = mesh_of(2, 4, explicit=explicit)
+    placed, key = jax.device_put(W, NamedSharding(mesh, P(None, "y"))), jax.random.key(0)
+
+    def fn(x, w=placed):
+        return x @ w + x @ W + jax.random.normal(key, (16, 32))
+
+    assert_same(search(fn, mesh)(X), fn(X, W))
+
+
+def test_results_that_are_arguments_constants_or_repeats():
+    check(lambda x, unused: (x, x, 2.0, W, x.T, None, x[:0]), X, W)
+    check(lambda: jnp.ones((8, 8)))
+    check(lambda x: None, X)
+
+
+def test_an_array_in_another_layout_is_moved_with_one_warning_if_that_recurs():
+    mesh = mesh_of(2, 4)
+    step = search(jnp.sin, mesh, in_shardings=P("x"))
+    elsewhere = jax.device_put(X, NamedSharding(mesh, P(None, "y")))
+    assert_same(step(elsewhere), np.sin(X))
+    for _ in range(2):
+        step(X), step(jnp.array(X))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            assert_same(step(elsewhere), np.sin(X))
+    assert [each.category for each in caught] == [PlannerWarning]
+    assert "x keeps arriving" in str(caught[0].message)
+
+
+def test_given_shardings_are_kept_and_the_rest_is_searched():
+    mesh = mesh_of(2, 4)
+    given = NamedSharding(mesh, P(None, "y"))
+    plan = check(sgd, fresh_state(), X, mesh=mesh, in_shardings=({"w": given, "b": None}, P("x")))
+    assert plan.in_shardings[0]["w"] == plan.out_shardings[0]["w"] == given
+    assert plan.in_shardings[1].spec == P("x")
+    plan = check(sgd, fresh_state(), X, in_shardings=(P(), None), out_shardings=(P("x"), None))
+    assert (plan.in_shardings[0]["w"].spec, plan.out_shardings[0]["w"].spec) == (P(), P("x"))
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_default_mesh_with_and_without_set_mesh(is_set):
+    mesh = jax.make_mesh((2, 4), ("data", "model"))
+    expected = sgd(fresh_state(), X)
+    with jax.set_mesh(mesh if is_set else None):
+        assert_same(planner.search(sgd, mesh)(fresh_state(), X), expected)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1,), (1, 1), (1, 8), (5,), (1, 2, 1, 1, 1, 4, 1, 1, 1, 1, 1, 1)]
+)
+def test_odd_meshes(sizes):
+    devices = np.array(jax.devices()[: np.prod(sizes)]).reshape(sizes)
+    mesh = jax.sharding.Mesh(devices, tuple(f"a{n}" for n in range(len(sizes))))
+    check(sgd, fresh_state(), array(20, 8), mesh=mesh, profile=None)
+
+
+def test_as_a_method():
+    class Model:
+        @functools.partial(search, mesh=mesh_of(8), static_argnums=0)
+        def apply(self, x):
+            return 2 * x
+
+    assert_same(Model().apply(X), 2 * X)

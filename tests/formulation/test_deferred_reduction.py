@@ -1,0 +1,73 @@
+"""Gradients that are summed over microbatches are reduced once a step, where memory allows."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import planner
+from benchmarks.models import llama, mlp
+from tests.helpers import (
+    abstract_mesh,
+    assert_compiled_as_predicted,
+    assert_same,
+    mesh_of,
+    plain,
+    shaped,
+)
+
+KERNEL = 4 * 128 * 128
+
+
+def reductions(collectives):
+    reducing = [each for each in collectives if each.kind in ("all_reduce", "reduce_scatter")]
+    return sum(each.bytes * each.trips for each in reducing if each.bytes > 64)
+
+
+def planned(case, **options):
+    return planner.search(case.step, mesh_of(8), profile=plain(flops=1e10), **options)
+
+
+def test_one_reduction_a_step_unless_disabled():
+    case = mlp.build(mlp.Config(layers=3, width=128, batch=8192, microbatches=8))
+    deferred, eager = (planned(case, disable=names) for names in ([], ["deferred_reduction"]))
+    for step, times in ((deferred, 1), (eager, 8)):
+        plan = step.plan(*case.args)
+        compiled = plan.verify().compiled.collectives
+        assert reductions(compiled) == pytest.approx(times * 3 * KERNEL, abs=64)
+        assert "all_to_all" not in {each.kind for each in compiled}
+        assert_same(step(*case.args), jax.jit(case.step)(*case.args))
+    assert_compiled_as_predicted(deferred.plan(*case.args))
+
+
+def test_each_microbatch_is_reduced_when_whole_gradients_do_not_fit():
+    def step(weights, batches):
+        def loss(weights, x):
+            for w in weights:
+                x = jnp.tanh(x @ w)
+            return x.sum()
+
+        def add(total, x):
+            x = jax.lax.with_sharding_constraint(x, P("x"))
+            return jax.tree.map(jnp.add, total, jax.grad(loss)(weights, x)), None
+
+        return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, weights), batches)[0]
+
+    def reduced(limit):
+        options = {"profile": plain(), "memory_limit": limit, "donate_argnums": 0}
+        options["constraints"] = [planner.Forbid("all_to_all")]
+        step_ = planner.search(step, abstract_mesh(8), **options)
+        plan = step_.plan([shaped(512, 512)] * 8, shaped(4, 1024, 512))
+        return reductions(plan.collectives) / (8 * 4 * 512 * 512)
+
+    assert reduced(None) == 1
+    assert reduced("12MiB") > 1
+
+
+@pytest.mark.slow
+def test_through_a_scan_over_checkpointed_layers_in_bfloat16():
+    config = llama.Config(microbatches=4, batch=512, sequence=64, vocab=64)
+    case = llama.build(config, abstract=True)
+    weights = sum(4 * leaf.size for leaf in jax.tree.leaves(case.args[0]["params"]))
+    compiled = planned(case).plan(*case.args).verify().compiled
+    assert reductions(compiled.collectives) <= 1.1 * weights

@@ -1,0 +1,32 @@
+"""Random programs on random meshes match one device, under the best plan and under any."""
+
+import random
+
+import pytest
+
+from planner.backend.compiled import capture_warnings
+from tests.helpers import at_random, check, mesh_of
+from tests.lowering.programs import random_program
+
+MESHES = [(2,), (8,), (3,), (2, 2), (2, 4), (4, 2), (3, 2), (1, 4), (2, 2, 2), (2, 1, 2)]
+SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))]
+
+
+def run(seed):
+    rng = random.Random(seed)
+    mesh = mesh_of(*rng.choice(MESHES), explicit=rng.random() < 0.5)
+    fn, args = random_program(seed)
+    with capture_warnings() as rematerialized:
+        check(fn, *args, mesh=mesh, tolerance=1e-3)
+    assert rematerialized == []
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_best_plan(seed):
+    run(seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_plan(seed):
+    with at_random(seed):
+        run(1000 + seed)
