@@ -3,6 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
 
 from planner.backend import Collective, CostModel, Span, Topology
 
@@ -39,6 +42,10 @@ class TpuCostModel(CostModel):
             shard = nbytes / _size([*sides, *chip])
             seconds += _gather(span.size, shard, span.link.bandwidth) + span.link.latency
         return self._launch + seconds * (2 if kind == "all_reduce" else 1)
+
+    def matmul_dtype(self, dtype: Any) -> Any:
+        """The matrix unit rounds float32 to bfloat16, and the compiler does so before sending."""
+        return jnp.dtype(jnp.bfloat16) if dtype == jnp.float32 else dtype
 
     def legs(self, collective: Collective) -> tuple[Collective, ...]:
         """A gather or a sum that reaches within and across slices sends only shards across."""

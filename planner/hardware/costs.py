@@ -45,6 +45,10 @@ class CostModel:
         """Bytes that one element of `dtype` takes in a collective, if the compiler widens it."""
         return int(dtype.itemsize)
 
+    def matmul_dtype(self, dtype: Any) -> Any:
+        """The type that a value travels in when only default-precision matmuls read it."""
+        return dtype
+
     def legs(self, collective: Collective) -> tuple[Collective, ...]:
         """The collectives that the compiled module holds for one, if the compiler splits it up."""
         return (collective,)

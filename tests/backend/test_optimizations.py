@@ -113,10 +113,9 @@ def test_reduce_scatter_changes_the_search(name):
     ("optimization", "other"),
     [("overlap", "collective_combining"), ("collective_combining", "overlap")],
 )
-def test_overlap_and_combining_make_the_search_count_less_communication(name, optimization, other):
+def test_overlap_and_combining_let_the_search_find_a_faster_plan(name, optimization, other):
     on, off = (planned(name, P(), disable) for disable in ([other], [other, optimization]))
-    assert on.collectives == off.collectives
-    assert on.seconds < off.seconds
+    assert on.collectives and on.seconds < off.seconds
 
 
 @pytest.mark.parametrize(

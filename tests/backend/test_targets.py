@@ -141,3 +141,13 @@ def test_can_scatter_says_what_the_tpu_compiler_does(profile, sizes, group, stay
     )
     assert target.costs.can_scatter(("group",)) == stays
     assert all(kind != "all_reduce" for kind, *_ in found) == stays
+
+
+@pytest.mark.parametrize("name", ["v5e", "v5p", "8 h100"])
+def test_matmul_dtype_is_what_a_float32_operand_is_gathered_in(name):
+    target = resolve(cluster_named(name).with_mesh(x=8))
+    split, whole = (NamedSharding(target.device_mesh(), spec) for spec in (P("x"), P()))
+    x = jax.ShapeDtypeStruct((1024, 1024), jnp.float32, sharding=split)
+    product = jax.jit(lambda a, b: a @ lax.with_sharding_constraint(b, whole), out_shardings=split)
+    (gather,) = target.read_collectives(target.compile(product.lower(x, x)))
+    assert gather.bytes == x.size * target.costs.matmul_dtype(x.dtype).itemsize
