@@ -9,7 +9,7 @@ import numpy as np
 
 from planner.api import options as checks
 from planner.api.planned import Planned, search
-from planner.api.signature import Statics
+from planner.api.signature import Statics, flatten
 from planner.errors import PlannerError
 from planner.hardware import fields
 
@@ -39,7 +39,7 @@ def filter_search(
 
 def _partition(tree: Any) -> tuple[Any, Any]:
     """The tree with `None` for all but its arrays, and what is needed to put the rest back."""
-    leaves, structure = jax.tree.flatten(tree)
+    leaves, structure = flatten(tree)
     arrays = [leaf if isinstance(leaf, _ARRAYS) else None for leaf in leaves]
     rest = tuple((n, type(leaf), leaf) for n, leaf in enumerate(leaves) if arrays[n] is None)
     return structure.unflatten(arrays), (structure, rest)
@@ -66,7 +66,8 @@ class _PlannedFilter(Planned):
         return arrays, static
 
     def _run(self, args: Any, kwargs: Any, statics: Statics, extra: Any) -> tuple[Any, Any]:
-        result, _ = super()._run(*_combine((args, kwargs), extra), statics, None)
+        args, kwargs = _combine((args, kwargs), extra)
+        result, _ = super()._run(args, kwargs, statics, None)
         return _partition(result)
 
     def _put_together(self, args: Any, kwargs: Any, result: Any, aside: Any) -> Any:

@@ -54,7 +54,8 @@ class Executable:
             keep_unused=True,
         )
         arrays = [stand_in(array, view, spec) for array, spec in self.arguments]
-        return jitted, *self.signature.tree.unflatten(arrays)
+        args, kwargs = self.signature.tree.unflatten(arrays)
+        return jitted, args, kwargs
 
     @cached_property
     def gives_auto_results(self) -> bool:

@@ -170,7 +170,8 @@ class Pipeline:
         options = self.job.options
         if self.search.timed_out:
             return PlannerError(
-                f"No plan for {options.name} was found in {options.time_limit:g} s. Raise time_limit."
+                f"No plan for {options.name} was found in {options.time_limit:g} s. "
+                "Raise time_limit."
             )
         return PlannerError(
             f"No plan for {options.name} meets all of: {self._demands() or 'its own annotations'}. "

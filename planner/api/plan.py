@@ -1,4 +1,4 @@
-"""`Plan`: the layouts that a search chose for one signature, and what they are predicted to cost."""
+"""`Plan`: the layouts that a search chose for one signature, and their predicted cost."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from planner.report.summary import Array, Summary, render
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """Immutable. Its figures are predictions, for one step on one device; `print` it to see them."""
+    """Immutable. Its figures are predictions, for one step on one device. `print` shows them."""
 
     _executable: Executable
     _outcome: Outcome

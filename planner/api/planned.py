@@ -17,7 +17,7 @@ from planner.api import signature as signatures
 from planner.api.options import Options
 from planner.api.pipeline import Job, Pipeline
 from planner.api.plan import Plan
-from planner.api.signature import HOST, Place, Signature, Statics
+from planner.api.signature import HOST, Place, Signature, Statics, flatten
 from planner.api.target import Target, resolve
 from planner.api.tracing import trace
 from planner.errors import PlannerError, PlannerWarning
@@ -126,12 +126,12 @@ class Planned:
         """The plan that a call with these arguments uses. `ShapeDtypeStruct`s will do."""
         args, kwargs, statics = signatures.split_statics(self._options, args, kwargs)
         dynamic, extra = self._take_apart(args, kwargs)
-        return self._plan(*jax.tree.flatten(dynamic), statics, extra)
+        return self._plan(*flatten(dynamic), statics, extra)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs, statics = signatures.split_statics(self._options, args, kwargs)
         dynamic, extra = self._take_apart(args, kwargs)
-        leaves, tree = jax.tree.flatten(dynamic)
+        leaves, tree = flatten(dynamic)
         key = (tree, _described(leaves), statics, extra, _config())
         dispatch = self._dispatches.get(key)
         if dispatch is None:
@@ -155,13 +155,13 @@ class Planned:
 
     def _run(self, args: Any, kwargs: Any, statics: Statics, extra: Any) -> tuple[Any, Any]:
         """While tracing: the result as a pytree of arrays, and what else `_put_together` needs."""
-        before, tree = jax.tree.flatten((args, kwargs))
+        before, tree = flatten((args, kwargs))
         every, named = statics.merged(args, kwargs)
         result = self._fn(*every, **named)
-        after, changed = jax.tree.flatten((args, kwargs))
+        after, changed = flatten((args, kwargs))
         if changed != tree or any(map(operator.is_not, before, after)):
             # A change is not lost if it is returned under its own name, as after `nnx.merge`.
-            outputs, returned = jax.tree.flatten(result)
+            outputs, returned = flatten(result)
             named_outputs = zip(signatures.result_places(returned), outputs, strict=True)
             kept = {(place.keys[-1], id(leaf)) for place, leaf in named_outputs}
             places = signatures.argument_places(self._options, tree, statics)
@@ -282,7 +282,7 @@ def _config() -> Hashable:
 
 def _described(leaves: list[Any]) -> Hashable:
     """Enough to tell the plan for these leaves and which of them must move, and quick to make."""
-    described: list[Hashable] = []
+    described: list[Any] = []
     for leaf in leaves:
         try:
             described.append(_describe(leaf))

@@ -6,6 +6,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
+from planner.api.signature import flatten
 from planner.errors import PlannerError
 
 
@@ -13,7 +14,7 @@ def leaf_shardings(
     name: str, prefix: Any, tree: PyTreeDef, mesh: Mesh | AbstractMesh
 ) -> list[NamedSharding | PartitionSpec | None]:
     """One entry for each leaf of `tree`. `None` leaves it to the search."""
-    entries, structure = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
+    entries, structure = flatten(prefix, is_leaf=lambda entry: entry is None)
     try:
         parts = structure.flatten_up_to(tree.unflatten(range(tree.num_leaves)))
     except ValueError as error:

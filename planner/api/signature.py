@@ -1,6 +1,6 @@
 """One call's arguments: which are static, and the path, shape and dtype of each array."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ from planner.api.options import Options
 from planner.errors import PlannerError
 
 HOST = "pinned_host"
+
+flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.tree_flatten
 
 
 class Abstract(NamedTuple):

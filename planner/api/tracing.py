@@ -83,7 +83,7 @@ def trace(
 def _trace(
     body: Body, signature: Signature, mesh: Mesh | AbstractMesh, specs: Sequence[PartitionSpec]
 ) -> Traced:
-    kept = []
+    kept: list[Any] = []
 
     def flat(*leaves: Any) -> list[Any]:
         result, aside = body(*signature.tree.unflatten(leaves))

@@ -5,6 +5,7 @@ a change of layout between two of them could as well be made before or after bot
 of a port, and an argument and the result that replaces it.
 """
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -98,7 +99,7 @@ def group_nodes(program: Program, fixed: Fixed, state: Iterable[tuple[int, int]]
 
 def _chains(rule: Einsum) -> tuple[tuple[int, int], ...]:
     dims = [dim for each in rule.operands + rule.results for dim in each if len(dim) > 1]
-    return tuple(sorted({pair for dim in dims for pair in zip(dim, dim[1:], strict=False)}))
+    return tuple(sorted({pair for dim in dims for pair in itertools.pairwise(dim)}))
 
 
 def _member(rule: Einsum, factors: tuple[int, ...], lasting: bool) -> Member:

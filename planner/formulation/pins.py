@@ -179,8 +179,9 @@ class Pins:
         if not matched:
             raise PlannerError(
                 f"{like!r} finds no array of the same path, shape and dtype. This function has "
-                f"{_some(leaf.path for leaf in self.arguments)}, and that plan has {_some(theirs)}. "
-                "Map one to the other, as in Like(plan, {'params': 'state/params'})."
+                f"{_some(leaf.path for leaf in self.arguments)}, and that plan has "
+                f"{_some(theirs)}. Map one to the other, as in "
+                "Like(plan, {'params': 'state/params'})."
             )
 
     def _follow_batches(self, fixed: dict[int, dict[int, Axes]]) -> None:
@@ -203,9 +204,8 @@ class Pins:
             if rule.fixed is None and op.port not in graph.results:
                 fixed[index][factor] = axes
             for value, dims in zip(op.results, rule.results, strict=True):
-                marked.update(
-                    {value: (d, axes) for d, dim in enumerate(dims) if dim[:1] == (factor,)}
-                )
+                if (factor,) in (majors := [dim[:1] for dim in dims]):
+                    marked[value] = (majors.index((factor,)), axes)
 
 
 def _merged(first: Wanted, second: Wanted) -> Wanted | None:

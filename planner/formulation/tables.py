@@ -114,7 +114,7 @@ class Tables:
 
         def total(kinds: Sequence[Type], views: Sequence[View], which: Sequence[int]) -> Costs:
             sizes = (self.local_bytes(kinds[n], self.column(choices, views[n])) for n in which)
-            return sum(sizes, np.zeros(count))
+            return sum((size.astype(float) for size in sizes), np.zeros(count))
 
         compute, communication = np.zeros(count), np.zeros(count)
         if task.reads or task.writes or member.rule.flops:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,8 @@ class Move(NamedTuple):
     blocks: int
 
 
-class StepGraph(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class StepGraph:
     """Every layout of one rank, and the steps between them, sorted by where they start."""
 
     layouts: list[Layout]

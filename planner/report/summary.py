@@ -58,7 +58,7 @@ def render(plan: Summary) -> str:
         ]
     )
     comes_back = f" ({', '.join(plan.state)}: same layout in and out)" if plan.state else ""
-    sections = {
+    sections: dict[str, Sequence[Sequence[str]]] = {
         "Collectives": _collectives(plan.collectives) or [("none",)],
         f"Arguments{comes_back}": _folded(plan.arguments),
         "Other results" if plan.state else "Results": _folded(plan.results),

@@ -63,7 +63,7 @@ def ragged_dot(call: Call) -> Einsum:
     if len(sizes_shape) > 1 and groups:  # each row of sizes would need a roll of its own
         right, result = ([WHOLE if d == groups else d for d in side] for side in (right, result))
         groups = WHOLE
-    sizes = [left[d] for d in before][: len(sizes_shape) - 1] + [WHOLE]
+    sizes = [*(left[d] for d in before[: len(sizes_shape) - 1]), WHOLE]
 
     def local(split: Split, bind: Bind, lhs: Any, rhs: Any, counts: Any) -> list[Any]:
         length = lhs.shape[ragged]

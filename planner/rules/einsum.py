@@ -58,7 +58,8 @@ class Call(NamedTuple):
     params: Mapping[str, Any]
 
 
-class Split(NamedTuple):
+@dataclass(frozen=True)
+class Split:
     """An assignment of mesh axes to a rule's factors."""
 
     assignment: Assignment

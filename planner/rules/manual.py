@@ -30,11 +30,11 @@ def spec_axes(entry: Any) -> tuple[str, ...]:
 
 
 def constraint(kind: Type, sharding: NamedSharding) -> Einsum:
-    """Axes that do not divide their dimension hold only at the constraint, and are gathered again."""
+    """Axes that do not divide their dimension hold at the constraint, and are gathered after."""
     factors, sizes = Factors(), sharding.mesh.shape
     dims = factors.each(kind.shape)
     fixed: list[tuple[str, ...] | None] = []
-    block, uneven = list(kind.shape), []
+    block, uneven = list(kind.shape), list[str]()
     for d, size in enumerate(kind.shape):
         entry = sharding.spec[d] if d < len(sharding.spec) else None
         free = entry is PartitionSpec.UNCONSTRAINED

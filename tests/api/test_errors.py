@@ -70,12 +70,12 @@ def test_a_call_under_a_transformation(transform, warm):
     step = planner.search(jnp.sum, mesh_of(8))
     if warm:
         step(X), step(X[0]), step(jnp.array(X))
-    with pytest.raises(planner.PlannerError, match="apply planner.search last"):
+    with pytest.raises(planner.PlannerError, match=r"apply planner.search last"):
         transform(step)(X)
 
 
 def test_a_leaf_that_cannot_be_traced():
-    with pytest.raises(planner.PlannerError, match="x/name is a str.*static_argnums"):
+    with pytest.raises(planner.PlannerError, match=r"x/name is a str.*static_argnums"):
         planner.search(double, mesh_of(8))({"name": "adam", "value": X})
 
 
@@ -89,11 +89,11 @@ def test_a_function_that_mutates_its_arguments():
         model.kernel[...] += 1
         return model(x)
 
-    with pytest.raises(planner.PlannerError, match="model/kernel.* in place.*nnx_search"):
+    with pytest.raises(planner.PlannerError, match=r"model/kernel.* in place.*nnx_search"):
         planner.search(train, mesh_of(8))(nnx.Linear(6, 4, rngs=nnx.Rngs(0)), X)
     with pytest.raises(planner.PlannerError, match="in place"):
         planner.search(lambda state: state.pop("a"), mesh_of(8))({"a": X})
-    with pytest.raises(planner.PlannerError, match="mutable jax.Ref"):
+    with pytest.raises(planner.PlannerError, match=r"mutable jax.Ref"):
         planner.search(double, mesh_of(8))(jax.new_ref(jnp.zeros(3)))
 
 

@@ -77,7 +77,7 @@ def test_nnx_changes_of_structure_are_refused():
     def sowing(model, x):
         model.sow(nnx.Intermediate, "seen", x)
 
-    with pytest.raises(planner.PlannerError, match="nnx.pop"):
+    with pytest.raises(planner.PlannerError, match=r"nnx.pop"):
         planner.nnx_search(sowing, mesh_of(8))(Net(), X)
 
 

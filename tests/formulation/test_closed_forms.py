@@ -61,13 +61,13 @@ def test_a_big_batch_is_split_over_two_axes_and_reduced_on_the_faster_first():
 
 
 def test_a_mixture_is_expert_parallel():
-    """One top-2 layer between tokens that arrive, and whose gradients leave, split by group."""
+    """One top-2 layer. Its tokens are state, so they cannot simply arrive on every device."""
     groups, tokens, width, hidden, capacity = 8, 512, 256, 8192, 128
 
     def layer(params, x):
         gates, chosen = jax.lax.top_k(jax.nn.softmax(x @ params["router"]), 2)
         wanted = jax.nn.one_hot(chosen, N).reshape(groups, 2 * tokens, N)
-        slots = jax.nn.one_hot(jnp.cumsum(wanted, 1) * wanted - 1, capacity)
+        slots = jax.nn.one_hot((jnp.cumsum(wanted, 1) * wanted).astype(int) - 1, capacity)
         slots = slots.reshape(groups, tokens, 2, N, capacity)
         sent = jnp.einsum("gsec,gsd->egcd", slots.sum(2), x)
         inner = jax.nn.relu(jnp.einsum("egcd,edh->egch", sent, params["up"]))
@@ -83,7 +83,7 @@ def test_a_mixture_is_expert_parallel():
         "up": shaped(N, width, hidden),
         "down": shaped(N, hidden, width),
     }
-    search = planner.search(step, abstract_mesh(N), profile=plain())
+    search = planner.search(step, abstract_mesh(N), profile=plain(), donate_argnums=(0, 1))
     plan = search.plan(params, shaped(groups, tokens, width))
     assert plan.in_shardings[0]["up"].spec == plan.in_shardings[0]["down"].spec == P("x")
     buffer = 4 * N * groups * capacity * width / N

@@ -38,7 +38,10 @@ def run_every_candidate(name, mesh):
         assert compiled <= predicted.get(kind, 0), str(found)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (n % 3 > 0)) for n, name in enumerate(CASES)],
+)
 def test_on_one_axis(name):
     run_every_candidate(name, mesh_of(4))
 

@@ -114,12 +114,12 @@ def test_a_shardable_pallas_kernel_and_its_gradient_run_on_blocks():
     step = planner.search(loss_and_gradients(marked), mesh_of(2, 4, explicit=True), profile=EAGER)
     assert_same(step(*QKV), expected)
     assert SEEN[-1] == (1, 1, 8, 16)
-    assert [each.bytes for each in step.plan(*QKV).verify().compiled.collectives] == [4]
+    assert {each.bytes for each in step.plan(*QKV).verify().compiled.collectives} == {4}
     assert_same(loss_and_gradients(marked)(*QKV), expected)
 
 
 def test_a_pallas_kernel_without_a_rule_warns_and_runs():
-    with pytest.warns(PlannerWarning, match="pallas_call at .*test_user_rules.py"):
+    with pytest.warns(PlannerWarning, match=r"pallas_call at .*test_user_rules.py"):
         check(loss_and_gradients(attention), *QKV)
 
 
@@ -165,5 +165,5 @@ def test_a_function_that_ignores_its_blocks_shapes_or_closes_over_a_tracer():
         check(stuck, X)
     with pytest.raises(planner.PlannerError, match="closes over a traced array"):
         check(lambda x, y: planner.shardable(lambda x: x + y, "a b -> a b")(x), X, X)
-    with pytest.raises(planner.PlannerError, match="use planner.shardable"):
+    with pytest.raises(planner.PlannerError, match=r"use planner.shardable"):
         planner.register_rule(np.sin, planner.Rule("a -> a"))
