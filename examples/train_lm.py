@@ -101,7 +101,6 @@ def main() -> None:
 
     for index in range(1, steps + 1):
         state, loss = step(state, next_batch(text, rng))
-        loss.block_until_ready()  # On CPU devices, a long queue of steps can deadlock XLA.
         if index % 100 == 0 or index in (1, steps):
             print(f"step {index:4}  loss {loss:.3f}", flush=True)
 

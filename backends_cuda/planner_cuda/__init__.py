@@ -54,6 +54,7 @@ class CudaBackend(Backend):
 
     name = "cuda"
     device_types = ("cuda",)
+    queue_depth = None
 
     def topology(self, profile: Profile, where: Request | Sequence[Any]) -> Topology:
         if isinstance(where, Request):

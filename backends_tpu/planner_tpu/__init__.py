@@ -18,6 +18,7 @@ class TpuBackend(Backend):
 
     name = "tpu"
     device_types = ("tpu",)
+    queue_depth = None
 
     def topology(self, profile: Profile, where: Request | Sequence[Any]) -> Topology:
         if not isinstance(where, Request):

@@ -39,6 +39,11 @@ class Backend:
     """JAX's names for the platforms whose devices get this backend by default."""
     api_version: int = API_VERSION
     """The version of this contract that the backend needs."""
+    queue_depth: int | None = 8
+    """A planned function waits for its results once in this many calls, or never if `None`.
+
+    Devices that are threads of the host deadlock in a collective when too many steps are queued.
+    """
 
     def profiles(self) -> Sequence[Profile]:
         """Its hardware: by default, the files `profiles/*.toml` beside the class's module."""
