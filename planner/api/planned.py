@@ -1,6 +1,7 @@
 """`search`, and the `Planned` function that it returns."""
 
 import functools
+import itertools
 import operator
 import types
 import warnings
@@ -119,6 +120,7 @@ class Planned:
         self._fn, self._target, self._options = fn, target, options
         self._plans: dict[Signature, Plan] = {}
         self._dispatches: dict[Hashable, _Dispatch] = {}
+        self._calls = itertools.count(1)
         self._moved: set[str] | None = set()
         """The paths of arrays that have been moved, until that has been warned of."""
 
@@ -140,6 +142,9 @@ class Planned:
         if moves:
             dynamic = tree.unflatten(self._move(leaves, plan, moves))
         result = plan._executable.compiled(*dynamic[0], **dynamic[1])
+        depth = self._target.compiler.queue_depth
+        if depth and next(self._calls) % depth == 0:
+            jax.block_until_ready(jax.tree.leaves(result)[:1])
         if plan._executable.gives_auto_results:
             result = jax.device_put(result, plan.out_shardings)
         return self._put_together(args, kwargs, result, plan._executable.traced.aside)

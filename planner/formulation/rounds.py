@@ -22,6 +22,8 @@ from planner.layouts.layout import Axes
 from planner.solver import Infeasible, NoAnswer, Solution, least_peak, solve
 
 _TOLERANCE = 0.005
+_ROUND_TOLERANCE = 0.015
+"""A round that has only some of the candidates proves nothing, so it may stop sooner."""
 _WIDEST = 4e6
 """The most table entries with which all axes are freed at once."""
 _SWEEPS = 3
@@ -131,7 +133,7 @@ class Search:
                 replace(current.problem, limit=room if self.structure.holds else None),
                 time_limit=self._remaining(),
                 solver=self.solver,
-                tolerance=_TOLERANCE,
+                tolerance=_TOLERANCE if bundles == self.every else _ROUND_TOLERANCE,
                 start=current.encode(base.decision) if base else None,
                 progress=self.progress,
             )

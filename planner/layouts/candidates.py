@@ -1,7 +1,9 @@
 """The one algorithm that turns any rule into candidates, by giving mesh axes to factors."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from planner.layouts.layout import Axes, Sizes
@@ -26,8 +28,8 @@ def candidates(
 ) -> list[Assignment]:
     """Every way to place each of `bundles`, as a unit, on one factor or on none.
 
-    Axes outside the bundles stay where `base` has them. The order is fixed, and `base` is always
-    among the answers.
+    Axes outside the bundles stay where `base` has them, and a bundle goes minor to them unless
+    `base` has it before them. The order is fixed, and `base` is always among the answers.
     """
     fixed = domain.fixed or (None,) * len(domain.sizes)
     taken = {axis for axes in fixed for axis in axes or ()}
@@ -45,6 +47,8 @@ def candidates(
                 placed for old in found for placed in _placed(old, bundle, free, domain, sizes)
             ]
     valid = [each for each in found if _chains_hold(each, domain, sizes)]
+    if base is not None:
+        valid = [each for each in valid if all(map(partial(_in_order, moving), each, base))]
     return list(dict.fromkeys(valid if base is None else [*valid, base]))
 
 
@@ -66,6 +70,15 @@ def _placed(
             continue
         placed += [(*old[:factor], order, *old[factor + 1 :]) for order in orders]
     return placed
+
+
+def _in_order(moving: set[str], axes: Axes, before: Axes) -> bool:
+    """Whether every moving axis that is major to a staying one was so before."""
+    return all(
+        major in before and minor in before[before.index(major) :]
+        for major, minor in itertools.combinations(axes, 2)
+        if major in moving and minor not in moving
+    )
 
 
 def _chains_hold(assignment: Assignment, domain: Domain, sizes: Sizes) -> bool:

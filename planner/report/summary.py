@@ -9,6 +9,8 @@ from typing import NamedTuple
 from planner.hardware.collectives import Collective
 from planner.report import text
 
+_LONG = 40
+
 
 class Array(NamedTuple):
     path: str
@@ -86,14 +88,13 @@ def _collectives(collectives: Sequence[Collective]) -> list[tuple[str, ...]]:
 
 
 def _folded(arrays: Sequence[Array]) -> list[tuple[str, ...]]:
-    """One row for three or more arrays that differ only by a number in their paths."""
+    """In a long list, one row for the arrays that differ only by a number in their paths."""
+    if len(arrays) <= _LONG:
+        return list(arrays)
     groups: dict[Array, list[Array]] = defaultdict(list)
     for array in arrays:
         groups[array._replace(path=re.sub(r"(?<=[/_])\d+(?=/|$)", "*", array.path))].append(array)
-    rows: list[tuple[str, ...]] = []
-    for pattern, group in groups.items():
-        if len(group) < 3:
-            rows += group
-        else:
-            rows.append(pattern._replace(path=f"{pattern.path} (x{len(group)})"))
-    return rows
+    return [
+        group[0] if len(group) == 1 else pattern._replace(path=f"{pattern.path} (x{len(group)})")
+        for pattern, group in groups.items()
+    ]

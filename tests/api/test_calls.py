@@ -177,6 +177,14 @@ def test_odd_meshes(sizes):
     check(sgd, fresh_state(), array(20, 8), mesh=mesh, profile=None)
 
 
+def test_a_long_loop_that_never_waits_does_not_deadlock():
+    step = search(sgd, mesh_of(2, 4), donate_argnums=0, in_shardings=(P(), P(("x", "y"))))
+    state, expected = fresh_state(), fresh_state()
+    for _ in range(300):
+        state, loss = step(state, X)
+    assert loss < 1e-3 * sgd(expected, X)[1]
+
+
 def test_as_a_method():
     class Model:
         @functools.partial(search, mesh=mesh_of(8), static_argnums=0)

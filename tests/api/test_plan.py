@@ -42,7 +42,10 @@ def test_print_shows_time_memory_gap_and_specs_by_path():
     text = str(planned())
     for part in ("forward on mesh (x=2, y=4)", "predicted time", "predicted memory", "gap"):
         assert part in text
-    assert "params/layers/* (x4)  float32[16, 16]  P('x', 'y')" in text
+    assert "params/layers/3  float32[16, 16]  P('x', 'y')" in text
+    step = planner.search(forward, abstract_mesh(8), profile=EAGER, in_shardings=(P(), None))
+    deep = step.plan({"layers": [shaped(16, 16)] * 50}, X)
+    assert "params/layers/* (x50)  float32[16, 16]  P()" in str(deep)
 
 
 def test_the_module_is_annotated_and_not_partitioned():
