@@ -4,7 +4,7 @@ Where layouts are symmetric, the relaxation lets a node with many neighbours agr
 them at once. Fixing it to one choice breaks the symmetry, and the dual then settles the rest.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -27,8 +27,11 @@ def rounding_loss(dual: Dual, bound: float, choices: Ints) -> float:
 
 
 @contextmanager
-def dived(dual: Dual, random: np.random.Generator) -> Iterator[None]:
-    """Inside this block, `dual` has its hubs fixed by penalties, so its bounds prove nothing."""
+def dived(dual: Dual, random: np.random.Generator, offer: Callable[[Ints], None]) -> Iterator[None]:
+    """Inside this block, `dual` has its hubs fixed by penalties, so its bounds prove nothing.
+
+    Answers met on the way, which need not be valid, go to `offer`.
+    """
     model = dual.model
     values, prices, temperature = dual.messages.values.copy(), dual.prices, dual.temperature
     dual.heat(dual.scale, 0.1)
@@ -37,6 +40,7 @@ def dived(dual: Dual, random: np.random.Generator) -> Iterator[None]:
     for _ in range(_ROUNDS):
         proof = dual.bound(3)
         choices = decode(dual, proof)
+        offer(choices)
         if rounding_loss(dual, proof.bound, choices) < _SETTLED:
             break
         doubt = dual.doubt(dual.probabilities()) * random.uniform(0.7, 1.3, len(free))

@@ -84,9 +84,7 @@ class Engine:
         self.clock.work += 20_000 + 100 * len(program.costs)
         if not len(outcome.values) and not len(program.start):
             # The solver may be right that there is no answer, but PuLP passes on no proof.
-            check = self._run_highs(program, request._replace(seconds=self.clock.left))
-            if check.bound == np.inf:
-                return check
+            return self._run_highs(program, request._replace(seconds=self.clock.left))
         return outcome._replace(bound=max(outcome.bound, relaxed.bound), prices=relaxed.prices)
 
     def _run_highs(self, program: Program, request: Request) -> Outcome:
@@ -95,6 +93,8 @@ class Engine:
         else:
             outcome = self._await(lambda: run_highs(program, request, self._stop))
         self.clock.work += outcome.work
+        if not len(outcome.values) and not outcome.finished:
+            self.clock.spend(0)
         return outcome
 
     def _await(self, work: Callable[[], _Result]) -> _Result:

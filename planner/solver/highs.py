@@ -9,7 +9,7 @@ import numpy as np
 from planner.solver.arrays import Floats, Ints
 from planner.solver.clock import Clock
 from planner.solver.memory import worst_steps
-from planner.solver.program import Outcome, Program, Request
+from planner.solver.program import QUICK_BRANCHES, Outcome, Program, Request
 
 _INFEASIBLE = (
     highspy.HighsModelStatus.kInfeasible,
@@ -17,6 +17,14 @@ _INFEASIBLE = (
 )
 _OPTIMAL = highspy.HighsModelStatus.kOptimal
 _NOTHING = np.zeros(0)
+_QUICK = {
+    "mip_allow_cut_separation_at_nodes": False,
+    "mip_allow_restart": False,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+    "mip_pscost_minreliable": 0,
+}
+"""What only pays off in a long search. It would take most of the time of a short one."""
 
 
 def run_highs(program: Program, request: Request, stop: threading.Event) -> Outcome:
@@ -38,7 +46,7 @@ class _Session:
         self.steps = np.zeros(0, np.int64)
         self.units = self.upper = _NOTHING
         self.highs = highs = highspy.Highs()
-        self.set(output_flag=False, presolve="off")
+        self.set(output_flag=False, threads=1, presolve="off")
         matrix, sides, count = program.matrix, program.right_side, len(program.costs)
         highs.addRows(len(sides), sides, sides, 0, np.zeros(len(sides), np.int32), [], [])
         highs.addCols(
@@ -73,9 +81,9 @@ class _Session:
         self.set(time_limit=spent + max(self.clock.left, 0.0))
         self.highs.run()
         info, columns = self.highs.getInfo(), len(self.program.costs)
-        self.work += max(info.simplex_iteration_count, 0) * (15 + columns / 250)
+        self.work += max(info.simplex_iteration_count, 0) * (25 + columns / 200)
         if info.mip_node_count >= 0:
-            self.work += 10_000 + 60 * columns + 500 * info.mip_node_count
+            self.work += 10_000 + 100 * columns + 1000 * info.mip_node_count
         return self.highs.getModelStatus()
 
     def values(self) -> Floats:
@@ -112,6 +120,8 @@ class _Session:
             mip_max_nodes=self.request.branches,
             mip_heuristic_run_feasibility_jump=False,
         )
+        if self.request.branches <= QUICK_BRANCHES:
+            self.set(**_QUICK)
         highs.cbMipInterrupt.subscribe(lambda event: event.interrupt(self.stop.is_set()))
         exact, margin = True, 1e-6
         while not self.stop.is_set():

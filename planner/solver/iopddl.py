@@ -14,6 +14,7 @@ import numpy as np
 
 from planner.errors import PlannerError
 from planner.solver.arrays import Floats, Ints
+from planner.solver.model import build_model
 from planner.solver.packed_json import PackedJson, read_packed_json
 from planner.solver.problem import Edge, Problem, Usage
 
@@ -151,6 +152,7 @@ def write_iopddl(problem: Problem, path: str | os.PathLike[str]) -> None:
     and rounded. The format has one usage for each node, so each further usage becomes an added
     node that an edge forces to take the same choice. The problem's own nodes come first.
     """
+    build_model(problem, problem.limit)  # Checks it.
     target = Path(path)
     try:
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:

@@ -90,7 +90,7 @@ class Memory:
         if not len(self.node):
             return
         most = sum_by(self.slots(node_offsets), self.sizes, node_offsets[-1])
-        suspects = np.maximum.reduceat(most, node_offsets[:-1]) > max(self.room.min(), 0) * (
+        suspects = np.maximum.reduceat(most, node_offsets[:-1]) > max(int(self.room.min()), 0) * (
             1 - 1e-9
         )
         order = np.argsort(self.node, kind="stable")

@@ -12,7 +12,7 @@ is a lower bound on every answer's cost (Kolmogorov, 2006).
 
 A level is one batch of array operations. An exact sweep reads every table. It also keeps the
 terms of each softmin that matter as a sparse matrix, so that the sweeps after it, at the same
-temperature, are matrix-vector products.
+temperature, are matrix-vector products, until the messages have moved too far for that.
 """
 
 from dataclasses import dataclass
@@ -32,6 +32,8 @@ _REACH = 300.0
 _BATCH_CELLS = 1 << 20
 _CACHED_CELLS = 12_000_000
 """Up to this many table entries are kept laid out for exact sweeps."""
+_KERNEL_CELLS = 50_000_000
+"""Kernels are kept for up to this many table entries, at 12 bytes each."""
 
 
 @dataclass
@@ -49,6 +51,7 @@ class _Batch:
     source_shares: Floats
     source_starts: Ints
     tables: Ints
+    keeps_kernel: bool
     cells: tuple[Ints, Floats, Ints] | None = None
     kernel: tuple[Any, Floats, Floats, float] | None = None
 
@@ -108,6 +111,7 @@ class Messages:
                 np.repeat(1 / self.chains[source[arcs]], widths),
                 offsets_of(widths)[:-1],
                 table[arcs],
+                bool(work[high - 1] <= _KERNEL_CELLS),
             )
             self._batches.append(batch)
 
@@ -157,13 +161,15 @@ class Messages:
         terms -= least.repeat(np.diff(offsets))
         near = np.flatnonzero(terms < _REACH * temperature)
         factors, offsets = np.exp(terms.take(near) / -temperature), near.searchsorted(offsets)
-        shape = (len(least), len(incoming))
-        parts = (factors, columns.take(near).astype(np.int32), offsets.astype(np.int32))
-        batch.kernel = (sparse.csr_array(parts, shape=shape), incoming, least, temperature)
+        if batch.keeps_kernel:
+            parts = (factors, columns.take(near).astype(np.int32), offsets.astype(np.int32))
+            kernel = sparse.csr_array(parts, shape=(len(least), len(incoming)))
+            batch.kernel = (kernel, incoming, least, temperature)
         return least - temperature * np.log(np.add.reduceat(factors, offsets[:-1]))
 
 
 def _by_kernel(batch: _Batch, incoming: Floats, temperature: float) -> Floats | None:
+    """Returns the softmins, unless a term that the kernel left out could now matter."""
     if not batch.kernel or batch.kernel[3] != temperature:
         return None
     kernel, origin, least, _ = batch.kernel

@@ -42,7 +42,7 @@ class Neighbourhoods:
         local.offer(part.project(best.choices))
         tree, stop = Tree(local, self.engine), clock.work + _PATIENCE
         tolerance = 1e-3 * best.gap
-        while local.gap > tolerance and clock.work < stop:
+        while local.gap > tolerance and clock.work < stop and not tree.exhausted:
             tree.step(tolerance / 2)
         best.offer(part.expand(local.choices))
 

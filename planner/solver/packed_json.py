@@ -27,7 +27,7 @@ MAX_EXPANSION = 500
 MAX_ROW_BYTES = 64 * MIB
 MAX_SKELETON_BYTES = 32 * MIB
 MAX_DISTINCT_NUMBERS = 100_000_000
-MAX_ROWS = 3_000_000
+MAX_ROWS = 2_000_000
 MAX_DEPTH = 32
 
 _CHUNK = 4 * MIB
@@ -112,7 +112,10 @@ def _chunks(path: str | os.PathLike[str]) -> Iterator[bytes]:
                 _refuse(total, MAX_TEXT_BYTES, "bytes of text")
                 if zipped and total > 64 * MIB and raw.seekable():
                     _refuse(total // raw.tell(), MAX_EXPANSION, "bytes for each gzipped byte")
-                yield chunk if encoding == "utf-8" else decoder.decode(chunk).encode()
+                text = chunk if encoding == "utf-8" else decoder.decode(chunk).encode()
+                if b"\0" in text:
+                    raise UnicodeError
+                yield text
                 chunk = file.read(_CHUNK)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise PlannerError(f"the gzip data is damaged ({error}). Copy the file again.") from None
@@ -158,7 +161,12 @@ def _parse_skeleton(skeleton: bytes) -> Any:
         line = error.lineno + sum(map(int, breaks.findall(b"".join(lines))))
         keys = re.findall(r'"([^"\\]{1,40})"\s*:', error.doc[: error.pos])
         where = f', after the key "{keys[-1]}"' if keys else ""
-        raise PlannerError(f"invalid JSON near line {line}{where}: {error.msg}.") from None
+        text = re.split(r"[\[\r\n]", error.doc[error.pos : error.pos + 20])[0]
+        found = f", but found {text!r}" if text else ""
+        raise PlannerError(
+            f"invalid JSON near line {line}{where}: {error.msg}{found}. Give the whole file, as "
+            "plain JSON with no comments or trailing commas."
+        ) from None
     except ValueError:
         raise PlannerError("invalid JSON: a number is too long.") from None
 

@@ -14,9 +14,8 @@ from planner.solver.memory import Memory
 from planner.solver.model import Model
 from planner.solver.presolve import Reduction, presolve
 from planner.solver.problem import Infeasible
+from planner.solver.program import QUICK_BRANCHES
 from planner.solver.restrict import Restriction, restrict
-
-_BRANCHES = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +67,7 @@ def solve_within(
     part = cut_part(model, keep, engine.clock)
     if part is None or part.model.num_columns > most_columns:
         return None
-    result = solve_ilp(part.model, engine, part.project(start), gap=gap, branches=_BRANCHES)
+    result = solve_ilp(part.model, engine, part.project(start), gap=gap, branches=QUICK_BRANCHES)
     return part.expand(result.choices)
 
 
@@ -114,7 +113,7 @@ def recombine(model: Model, base: Ints, other: Ints, engine: Engine, gap: float)
         none = stay[:0]
         knapsack = Model(2 * np.arange(len(items) + 1), costs, none, none, none, [], rows)
         start = stay if rows.fits(stay) else None
-        taken = solve_ilp(knapsack, engine, start, gap=gap, branches=_BRANCHES).choices
+        taken = solve_ilp(knapsack, engine, start, gap=gap, branches=QUICK_BRANCHES).choices
         if taken is None:
             return None
         switch[items] = taken

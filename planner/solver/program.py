@@ -22,6 +22,8 @@ from planner.solver.arrays import Floats, Ints, offsets_of, ranges, segment_argm
 from planner.solver.memory import Memory, worst_steps
 from planner.solver.model import Cells, Model
 
+QUICK_BRANCHES = 40
+"""Enough branches for a good answer, where no proof is needed."""
 _SLACK = 1e-7
 """A fractional solution may overfill a step by this share of the most that it could hold."""
 

@@ -45,7 +45,7 @@ def answers_near_prices(dual: Dual, engine: Engine) -> Iterator[Ints]:
         yield choices
         if (memory.excess(choices) * prices).sum() > 0:
             break
-    unit = max(prices.sum(), 0.1 * dual.scale / max(memory.room.max(), 1))
+    unit = max(prices.sum(), 0.1 * dual.scale / max(int(memory.room.max()), 1))
     extra = np.zeros(len(prices))
     for surcharge in _SURCHARGES:
         choices = _best_at(dual, prices * (1 + surcharge) + extra, engine)

@@ -27,6 +27,8 @@ _PATIENCE = 4 * SECOND
 """With a tolerance, the search ends when this much work has not taken a tenth off the gap."""
 _TREE_NODES = 1000
 """Above this many nodes, neighbourhoods get most of the work, and below it the tree does."""
+_TREE_CELLS = 300_000
+"""With more table entries than this still in question, a large model puts off the tree."""
 _TYING_ROUNDS = (5, 24)
 """A coarse tying is quick. If its bound falls short, one that tells more apart is tried."""
 _SWEEPS = 20
@@ -153,6 +155,11 @@ class Search:
             proof = dual.bound(3 if dual.blur < 0.05 else 1)
             dual.rescale(proof.bound, self.best.cutoff)
             yield proof
+            if (
+                dual.blur < _SHARP / 2
+                and proof.bound < self.best.cost * (1 - 10 * dual.blur) < np.inf
+            ):
+                return  # More cooling would close little of this gap.
 
     def _near(self, bound: float) -> bool:
         """Says whether the incumbent is well within the tolerance of a bound."""
@@ -181,9 +188,9 @@ class Search:
     def _little_left(self) -> bool:
         return self.model.cells_within(self._useful()) <= 3 * LEAF_COLUMNS
 
-    def _mix_in(self, choices: Ints | None) -> None:
+    def _mix_in(self, choices: Ints) -> None:
         best = self.best
-        if choices is not None and best.choices is not None:
+        if best.choices is not None:
             gap = best.cost * max(self.tolerance / 10, 1e-5)
             best.offer(recombine(self.model, best.choices, choices, self.engine, gap))
         best.offer(choices)
@@ -225,7 +232,7 @@ class Search:
         return solve_within(dual.model, dual.likely(share), None, self.engine, gap, _LIKELY_COLUMNS)
 
     def _dive(self, dual: Dual, lift: _Lift) -> None:
-        with dived(dual, self._random):
+        with dived(dual, self._random, lambda choices: self._mix_in(lift(choices))):
             self._round(dual, dual.bound(3), lift, anyway=True)
             self._widen(dual, lift)
 
@@ -238,7 +245,8 @@ class Search:
             near = Neighbourhoods(best, self.engine, self._useful())
             dive = partial(self._dive, dual, _same)
             if self.model.num_nodes > _TREE_NODES:
-                moves[0].spent = 2 * clock.work
+                if self.model.cells_within(self._useful()) > _TREE_CELLS:
+                    moves[0].spent = 2 * clock.work
                 moves += [_Move(dive, share=8, spent=0), _Move(near.step, share=8, spent=0)]
             else:
                 moves += [_Move(move, share=0.1, spent=0.1 * SECOND) for move in (dive, near.step)]
@@ -250,6 +258,8 @@ class Search:
             move.run()
             move.spent += clock.work - before
             self._check()
+            if tree.exhausted:
+                return
             if best.gap < 0.9 * gap:
                 mark, gap = clock.work, best.gap
 

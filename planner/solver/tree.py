@@ -9,7 +9,7 @@ import numpy as np
 from planner.solver.arrays import Floats, Mask, segment_argmin
 from planner.solver.dual import Dual
 from planner.solver.engine import Engine
-from planner.solver.ilp import solve_ilp
+from planner.solver.ilp import UNLIMITED, solve_ilp
 from planner.solver.incumbent import EXACT, Incumbent
 from planner.solver.parts import Part, cut_part, solve_within
 from planner.solver.rounding import decode
@@ -36,11 +36,17 @@ class Tree:
         self.best, self.engine = best, engine
         self._open: list[_Open] = []
         self._serial = count()
+        # The least bound of the leaves that the ILP solver has finished with, short of a proof.
+        self._settled = np.inf
         self._push(best.bound, np.ones(len(best.model.costs), bool) if keep is None else keep)
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._open or self._open[0].bound >= self.best.cutoff
 
     def step(self, tolerance: float) -> None:
         best = self.best
-        if self._open and self._open[0].bound < best.cutoff:
+        if not self.exhausted:
             entry = heapq.heappop(self._open)
             keep = np.unpackbits(entry.keep, count=len(best.model.costs)).astype(bool)
             if part := cut_part(best.model, keep, self.engine.clock):
@@ -48,7 +54,7 @@ class Tree:
                     self._solve(part, keep, entry, tolerance)
                 else:
                     self._split(part, keep, entry.bound)
-        best.prove(self._open[0].bound if self._open else np.inf)
+        best.prove(min(self._settled, self._open[0].bound if self._open else np.inf))
 
     def _push(self, bound: float, keep: Mask, branches: int = _FIRST_BRANCHES) -> None:
         if bound < self.best.cutoff * (1 - EXACT):
@@ -63,7 +69,11 @@ class Tree:
         gap = tolerance * entry.bound
         result = solve_ilp(part.model, self.engine, start, gap=gap, branches=entry.branches)
         best.offer(part.expand(result.choices))
-        self._push(max(entry.bound, result.bound), keep, min(entry.branches * 8, 2**31 - 1))
+        bound = max(entry.bound, result.bound)
+        if result.finished or entry.branches * 4 > UNLIMITED:
+            self._settled = min(self._settled, bound)
+        else:
+            self._push(bound, keep, entry.branches * 4)
 
     def _split(self, part: Part, keep: Mask, bound: float) -> None:
         best, model = self.best, part.model

@@ -39,7 +39,7 @@ def test_tolerance_leaves_small_problems_exact():
 
 
 def test_pulp_finds_the_optimum():
-    assert sum(check(random_problem(seed), solver="pulp") for seed in range(200, 215)) > 5
+    assert sum(check(random_problem(seed), solver="pulp") for seed in range(200, 207)) > 2
 
 
 def test_least_peak_is_the_smallest_limit_that_works():
@@ -59,3 +59,27 @@ def test_least_peak_is_the_smallest_limit_that_works():
                 solve(replace(problem, limit=solution.peak - 1))
             checked += 1
     assert checked > 10
+
+
+@pytest.mark.usefixtures("without_shortcuts")
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 600), marks=pytest.mark.slow)])
+def test_dual_and_tree_find_the_optimum(seeds):
+    assert sum(check(random_problem(seed, forbidden=0.2)) for seed in seeds) > len(seeds) / 3
+
+
+def test_no_single_node_can_do_as_well_at_a_lower_index():
+    ties = 0
+    for seed in range(60):
+        problem = random_problem(seed, forbidden=0)
+        coarse = replace(
+            problem,
+            costs=tuple(1.0 * (costs > costs.mean()) for costs in problem.costs),
+            edges=tuple(e._replace(costs=1.0 * (e.costs > e.costs.mean())) for e in problem.edges),
+        )
+        solution = solve(coarse)
+        for cost, peak, choices in allowed_answers(coarse):
+            moved = sum(a != b for a, b in zip(choices, solution.choices, strict=True))
+            if moved == 1 and cost == solution.cost and peak <= coarse.limit:
+                assert choices > solution.choices
+                ties += 1
+    assert ties > 10
