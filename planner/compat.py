@@ -1,8 +1,10 @@
 """Everything that differs between the JAX versions we support."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+import jax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 
 _CALLS = {
     "call": ("call_jaxpr",),
@@ -17,7 +19,8 @@ _CALLS = {
     "remat2": ("jaxpr",),
     "remat_opt": ("fwd_jaxpr",),
 }
-CALLS = frozenset(_CALLS)
+_HIGH_LEVEL = "call_hi_primitive"
+CALLS = frozenset({*_CALLS, _HIGH_LEVEL})
 """Primitives that, once differentiated, only call a jaxpr on their operands."""
 _ONE_MESH = (
     "custom_partitioning",
@@ -34,8 +37,20 @@ def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
+def low_level(closed: Any, arguments: Sequence[Any]) -> Any:
+    """A closed jaxpr with its high-level primitives, which newer versions use more, expanded."""
+    if not opened(closed)[0].is_high:
+        return closed
+    return jax.jit(jaxpr_as_fun(closed)).trace(*arguments).lojax.jaxpr
+
+
 def callee(eqn: JaxprEqn) -> Any:
     """The jaxpr that one of `CALLS` runs."""
+    if eqn.primitive.name == _HIGH_LEVEL:  # one that `low_level` could not see, in a linear solve
+        avals = [var.aval for var in eqn.invars]
+        with eqn.ctx.manager:
+            traced = jax.make_jaxpr(lambda *args: eqn.primitive.bind(*args, **eqn.params))(*avals)
+            return low_level(traced, avals)
     return next(eqn.params[name] for name in _CALLS[eqn.primitive.name] if name in eqn.params)
 
 
@@ -51,10 +66,17 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     return unstacked(eqn.invars, body.invars) - carries, carries
 
 
+def is_ordered(eqn: JaxprEqn) -> bool:
+    """Whether it is a print or a callback that was given `ordered=True`."""
+    effect = type(eqn.params.get("effect")).__name__
+    return eqn.params.get("ordered") is True or effect.startswith("Ordered")
+
+
 def needs_one_mesh(jaxpr: Any) -> bool:
     """Whether it has a primitive that JAX will not lower beside two views of the same mesh."""
     return any(
         eqn.primitive.name.startswith(_ONE_MESH)
+        or is_ordered(eqn)  # replayed as an io_callback
         or any(map(needs_one_mesh, jaxprs_in_params(eqn.params)))
         for eqn in opened(jaxpr)[0].eqns
     )

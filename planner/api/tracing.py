@@ -10,6 +10,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
+from planner import compat
 from planner.api.signature import HOST, Abstract, Signature, under_transformation
 
 Body = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, Any]]
@@ -93,5 +94,5 @@ def _trace(
 
     arrays = [stand_in(a, mesh, spec) for a, spec in zip(signature.arrays, specs, strict=True)]
     with under(mesh):
-        jaxpr = jax.make_jaxpr(flat)(*arrays)
+        jaxpr = compat.low_level(jax.make_jaxpr(flat)(*arrays), arrays)
     return Traced(jaxpr, kept[0], kept[1], mesh, specs)

@@ -27,8 +27,8 @@ _ROUND_TOLERANCE = 0.015
 _WIDEST = 4e6
 """The most table entries with which all axes are freed at once."""
 _SWEEPS = 3
-_WORTHWHILE = 0.002
-"""A sweep over all pairs of axes is followed by another if it saved this share."""
+_WORTHWHILE = 0.005
+"""After a pair of axes saves this share, all other pairs are tried again."""
 _TIGHTENINGS = 6
 
 Bundles = tuple[Axes, ...]
@@ -166,13 +166,15 @@ class Search:
             if best is None or best.solution.peak + self.structure.constant_bytes > limit:
                 return None
         widen = self._entries() <= _WIDEST
-        for _ in range(0 if widen else _SWEEPS):
-            before = best.solution.cost
-            for bundles in self._pairs():
-                if not self._expired():
-                    best = _better(best, self._solve(bundles, best, limit)) or best
-            if best.solution.cost > before * (1 - _WORTHWHILE):
+        pairs = [] if widen else self._pairs()
+        untried = len(pairs)
+        for bundles in pairs * _SWEEPS:
+            if not untried or self._expired():
                 break
+            before = best.solution.cost
+            best = _better(best, self._solve(bundles, best, limit)) or best
+            gained = best.solution.cost < before * (1 - _WORTHWHILE)
+            untried = (len(pairs) if gained else untried) - 1
         if widen and not self._expired():
             best = _better(best, self._solve(self.every, best, limit))
         return best

@@ -1,9 +1,11 @@
 """Runs equations again under the current mesh, whose axes are Auto even if theirs were Explicit."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.experimental import io_callback
 from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import NamedSharding
 
@@ -21,8 +23,16 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **overrides: Any) -> list[Any]:
     with eqn.ctx.manager, jax.sharding.use_abstract_mesh(mesh):
         if name == "shard_map" and params["mesh"].abstract_mesh != mesh:
             return _shard_map(eqn, operands)
+        if name in ("debug_callback", "debug_print") and compat.is_ordered(eqn):
+            # JAX keeps no debug effect in order on several devices, but it does an io_callback.
+            io_callback(functools.partial(_on_host, eqn), None, *operands, ordered=True)
+            return []
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def _on_host(eqn: JaxprEqn, *arrays: Any) -> None:
+    eqn.primitive.impl(*arrays, **eqn.params)
 
 
 def _memory_space(target: Any) -> Any:

@@ -229,6 +229,27 @@ def test_callbacks_see_whole_arrays_in_order(capsys, explicit):
     assert capsys.readouterr().out.count("corner") == 3
 
 
+def test_ordered_debug_prints_keep_their_order(capsys):
+    def fn(x):
+        for n in range(3):
+            jax.debug.print("print {} {}", n, (x + n).max() > 9, ordered=True)
+            jax.debug.callback(lambda x, n=n: print("callback", n, x.shape), x, ordered=True)
+        return x
+
+    search(fn, mesh_of(2, 4, explicit=True))(X)
+    jax.effects_barrier()
+    expected = [line for n in range(3) for line in (f"print {n} False", f"callback {n} (16, 8)")]
+    assert capsys.readouterr().out.splitlines() == expected
+
+
+def test_functions_that_newer_jax_traces_to_high_level_primitives():
+    def fn(x, w):
+        solved = jax.scipy.sparse.linalg.cg(lambda v: 9 * v + v @ (w + w.T), x, maxiter=3)[0]
+        return solved, jnp.searchsorted(jnp.sort(w[0]), x), jnp.linalg.solve(w + 3 * np.eye(8), x.T)
+
+    check(fn, X, W)
+
+
 def test_references_inside_the_function():
     def fn(x, stack):
         total = jax.new_ref(jnp.zeros_like(x))

@@ -1,0 +1,176 @@
+"""How long `plan()` takes on large models, and how good its plans are by its own cost model.
+
+    python -m benchmarks.search_time [WORK ...]
+
+Every search runs in a new process, from abstract shapes, for a whole AdamW step on H100s. Seconds
+are wall-clock and leave out JAX's tracing of the model. Memory is the peak resident size of that
+process, tracing included, plus that of its largest child. Step times are predicted.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import math
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import planner
+from benchmarks.alpa_formulation import solve_with_alpa
+from benchmarks.models import llama, mlp, moe
+from planner import solver
+from planner.api import planned
+from planner.formulation import rounds
+
+GIB = 2**30
+PRESETS = {
+    "8b": (llama, llama.LLAMA_8B),
+    "405b": (llama, llama.LLAMA_405B),
+    "deepseek": (moe, moe.DEEPSEEK_V3),
+    "mlp": (mlp, mlp.Config(layers=6, width=4096, batch=8192, optimizer="adamw")),
+}
+
+
+def measure(
+    preset: str,
+    mesh: list[int],
+    *,
+    limit: float | None = None,
+    tie: bool = True,
+    alpa: bool = False,
+    **changes: Any,
+) -> dict[str, Any]:
+    """One search, in this process."""
+    module, config = PRESETS[preset]
+    case = module.build(dataclasses.replace(config, **changes), abstract=True)
+    cluster = planner.Cluster("h100-sxm", num_hosts=math.prod(mesh) // 8)
+    axes = cluster.with_mesh(**dict(zip("xyzw", mesh, strict=False)))
+    step = planner.search(case.step, axes, donate_argnums=0, memory_limit=limit, time_limit=600)
+    spent = {"tracing": 0.0, "solving": 0.0}
+    calls = []
+
+    def timed(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            calls.append((args[0], fn(*args, **kwargs)))
+            spent[name] += time.perf_counter() - start
+            return calls[-1][1]
+
+        return run
+
+    solve = (
+        solver.solve if tie else lambda p, **k: solver.solve(p, **k | {"tolerance": 0}, tie=False)
+    )
+    with (
+        mock.patch.object(planned, "trace", timed("tracing", planned.trace)),
+        mock.patch.object(rounds, "solve", timed("solving", solve)),
+    ):
+        start = time.perf_counter()
+        plan = step.plan(*case.args)
+        seconds = time.perf_counter() - start - spent["tracing"]
+    usage = (resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    figures = {
+        "seconds": seconds,
+        "solving": spent["solving"],
+        "resident": 1024 * sum(each.ru_maxrss for each in usage),
+        "step": plan.seconds,
+        "peak": plan.peak_bytes,
+        "gap": plan.gap,
+    }
+    if alpa:
+        problem, solution = calls[-1]
+        rival = solve_with_alpa(problem)
+        figures |= {"cost": solution.cost, "alpa": [rival.seconds, rival.cost, rival.solver]}
+    return figures
+
+
+def run(title: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """One search, in a new process."""
+    command = [sys.executable, "-m", __spec__.name, "--one", json.dumps([args, kwargs])]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    found = json.loads(output.splitlines()[-1])
+    print(
+        f"{title:44} {found['seconds']:6.1f} s {found['resident'] / 1e9:5.2f} GB   "
+        f"step {found['step']:.5g} s, peak {found['peak'] / GIB:.1f} GiB, gap {found['gap']:.2%}",
+        flush=True,
+    )
+    return found
+
+
+def llama_8b() -> None:
+    free = run("Llama-8B, 8x8, no limit", "8b", [8, 8], limit=1e15)
+    bound = run("Llama-8B, 8x8, 56 GiB", "8b", [8, 8], limit=56 * GIB)
+    print(f"  the limit costs {bound['step'] / free['step'] - 1:.1%} of step time")
+
+
+def llama_405b() -> None:
+    run("Llama-405B, 8x16x8", "405b", [8, 16, 8])
+
+
+def deepseek() -> None:
+    four = run("DeepSeek-V3, 4x4x8x8", "deepseek", [4, 4, 8, 8])
+    meshes = [16, 8, 8], [4, 32, 8], [4, 4, 64]
+    threes = [run(f"DeepSeek-V3, {'x'.join(map(str, m))}", "deepseek", m) for m in meshes]
+    print(f"  four axes / best of three: {four['step'] / min(each['step'] for each in threes):.4f}")
+
+
+def layers() -> None:
+    few, many = (
+        run(f"Llama-8B's layer {n} times, 8x8", "8b", [8, 8], limit=(3 + 1.7 * n) * GIB, layers=n)
+        for n in (16, 160)
+    )
+    ratios = (many[key] / few[key] for key in ("seconds", "resident"))
+    print("  ten times the layers: {:.1f}x the time, {:.1f}x the memory".format(*ratios))
+
+
+def devices() -> None:
+    for hosts in (8, 128, 2048):
+        run(f"Llama-8B, {hosts}x8", "8b", [hosts, 8], batch=8 * hosts)
+
+
+def tying() -> None:
+    for count, limit in ((4, 11), (8, 17)):
+        search = functools.partial(run, preset="8b", mesh=[64], limit=limit * GIB, layers=count)
+        tied, untied = search(f"{count} layers, tied"), search(f"{count} layers, untied", tie=False)
+        print(f"  tying costs {tied['step'] / untied['step'] - 1:.3%}")
+
+
+def alpa() -> None:
+    for title, preset, mesh, options in (
+        ("MLP, 6 layers, 2x8", "mlp", [2, 8], {}),
+        ("Llama-8B's layer twice, 64", "8b", [64], {"layers": 2}),
+        ("Llama-8B's layer twice, 8x8", "8b", [8, 8], {"layers": 2}),
+    ):
+        found = run(title, preset, mesh, alpa=True, **options)
+        seconds, cost, name = found["alpa"]
+        print(
+            f"  our solver {found['solving']:.2f} s; Alpa's form through {name} {seconds:.1f} s, "
+            f"{seconds / found['solving']:.0f}x; our cost / its cost {found['cost'] / cost:.5f}"
+        )
+
+
+WORK = {fn.__name__: fn for fn in (llama_8b, llama_405b, deepseek, layers, devices, tying, alpa)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("work", nargs="*", help=f"any of {', '.join(WORK)}; by default all")
+    parser.add_argument("--one", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.work) - WORK.keys():
+        parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(WORK)}")
+    if arguments.one:
+        args, kwargs = json.loads(arguments.one)
+        print(json.dumps(measure(*args, **kwargs)))
+        return
+    for name in arguments.work or WORK:
+        WORK[name]()
+
+
+if __name__ == "__main__":
+    main()
