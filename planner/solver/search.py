@@ -21,8 +21,9 @@ from planner.solver.tree import LEAF_COLUMNS, Tree
 from planner.solver.tying import Tying, tie
 
 _EXACT_WORK = 1.0 * SECOND
-_EXACT_CELLS = 1_000_000
 """The tolerance only applies after this much work, so that easy problems are solved exactly."""
+_EXACT_CELLS = 1_000_000
+"""A model with this many table entries is never easy."""
 _PATIENCE = 4 * SECOND
 """With a tolerance, the search ends when this much work has not taken a tenth off the gap."""
 _TREE_NODES = 1000
@@ -127,7 +128,7 @@ class Search:
         return whole
 
     def _relax_tied(self, tying: Tying) -> Dual | None:
-        """Returns the tied dual spread over the whole model, unless tying leaves no answer."""
+        """Returns the tied dual spread over the whole model, unless tying costs too much."""
 
         def untie(choices: Ints) -> Ints:
             return choices[tying.node]
@@ -135,7 +136,7 @@ class Search:
         tied = Dual(tying.model, self.clock, tying.weights)
         self._warm_up(tied, untie)
         for proof in self._cool(tied):
-            if proof.bound > tying.model.cost_range()[1] * 1.001:
+            if proof.bound > min(1.001 * tying.model.cost_range()[1], 1.5 * self.best.cutoff):
                 return None
             if tied.blur < _SHARP:
                 self._round(tied, proof, untie)
@@ -155,10 +156,8 @@ class Search:
             proof = dual.bound(3 if dual.blur < 0.05 else 1)
             dual.rescale(proof.bound, self.best.cutoff)
             yield proof
-            if (
-                dual.blur < _SHARP / 2
-                and proof.bound < self.best.cost * (1 - 10 * dual.blur) < np.inf
-            ):
+            hopeless = proof.bound < self.best.cost * (1 - 10 * dual.blur) < np.inf
+            if hopeless and dual.blur < _SHARP / 2:
                 return  # More cooling would close little of this gap.
 
     def _near(self, bound: float) -> bool:
@@ -171,8 +170,8 @@ class Search:
         choices = decode(dual, proof)
         self.best.offer(lift(choices))
         self._check()
-        cost = min(dual.model.cost(choices), 4 * proof.bound) or self.best.cutoff
-        dual.heat(min(cost, self.best.cutoff), 1.0)
+        guess = min(dual.model.cost(choices), 4 * proof.bound)
+        dual.heat(min(guess if guess > 0 else np.inf, self.best.cutoff), 1.0)
         dual.reset(proof.values, dual.prices)
         return proof
 
@@ -206,13 +205,10 @@ class Search:
             return
         if found is not None and not dual.prices.any():
             return
-        frustrated = found is None and rounding_loss(dual, proof.bound, nearest) > 0.05
-        if (
-            frustrated
-            and not anyway
-            and dual.model.cells_within(dual.likely(0.02)) > _LIKELY_COLUMNS
-        ):
-            return
+        if found is None and not anyway and rounding_loss(dual, proof.bound, nearest) > 0.05:
+            undecided = dual.model.cells_within(dual.likely(0.02))
+            if undecided > _LIKELY_COLUMNS:
+                return  # Other prices would round no better. A dive will follow.
         for choices in map(lift, answers_near_prices(dual, self.engine)):
             if not any(np.array_equal(choices, known) for known in answers):
                 answers.append(choices)
