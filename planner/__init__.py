@@ -20,6 +20,7 @@ _HOMES = {
     "Plan": "api.plan",
     "Planned": "api.planned",
     "PlannerError": "errors",
+    "PlannerWarning": "errors",
     "Profile": "api.lookup",
     "Rule": "rules.rule",
     "backends": "backend.registry",

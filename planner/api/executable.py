@@ -40,7 +40,10 @@ class Executable:
         """
 
         def planned(*args: Any, **kwargs: Any) -> Any:
-            return self.traced.results.unflatten(self.annotated(*jax.tree.leaves((args, kwargs))))
+            # The user's strict modes have had their say. The rules' own code is not strict.
+            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+                results = self.annotated(*jax.tree.leaves((args, kwargs)))
+            return self.traced.results.unflatten(results)
 
         planned.__name__ = self.name
         view = auto_view(mesh)

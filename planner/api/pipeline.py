@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from planner.api import shardings
@@ -36,7 +37,7 @@ from planner.formulation.rounds import Outcome, Search
 from planner.formulation.structure import build_structure
 from planner.formulation.tables import Tables
 from planner.graph.build import build_graph
-from planner.graph.ir import Graph, Role
+from planner.graph.ir import Graph, Op, Role
 from planner.hardware.collectives import REDUCE_SCATTER
 from planner.layouts.prices import Prices
 from planner.layouts.routes import Router
@@ -183,12 +184,13 @@ class Pipeline:
         step = 10 ** max(0, len(str(peak)) - 3)
         works = math.ceil(peak / step) * step
         hurried = " before time_limit" if self.search.timed_out else ""
+        remedies = ["drop what fixes a large array"] * bool(demands)
+        remedies += ["donate the state"] * any(not self.job.places[n].donated for n in self.state)
         return DoesNotFit(
             f"{options.name} does not fit in {text.size(options.memory_limit)} a device"
             f"{f' with {demands}' if demands else ''}. The smallest limit that works{hurried} is "
-            f"memory_limit={works} ({text.size(works)}). "
-            f"{'Drop what fixes a large array' if demands else 'Donate the state'}, add "
-            "jax.checkpoint, or use a smaller batch or more devices."
+            f"memory_limit={works} ({text.size(works)}). To need less, "
+            f"{', '.join([*remedies, 'add jax.checkpoint'])}, or use more devices."
         )
 
     def _plan(self, outcome: Outcome) -> Plan:
@@ -245,8 +247,17 @@ def _prices(options: Options, target: Target) -> Prices:
     return Prices(target.costs, forbidden, combined, overlap.kinds if overlap else ())
 
 
+def _has_arrays(graph: Graph, op: Op) -> bool:
+    return any(graph.types[value].size > 1 for value in op.operands + op.results)
+
+
 def _inspect(graph: Graph, target: Target) -> list[str]:
     """Checks the user's annotations, warns of primitives without a rule, and returns notes."""
+    if any(isinstance(constant, jax.Ref) for constant in graph.constants.values()):
+        raise PlannerError(
+            "The function closes over a mutable jax.Ref, whose layout a plan cannot set. Pass its "
+            "value as an argument and return the new one, or make the Ref inside the function."
+        )
     notes: dict[Any, str] = {}
     for op in graph.ops:
         if op.role is Role.PIN:
@@ -263,7 +274,7 @@ def _inspect(graph: Graph, target: Target) -> list[str]:
                 shardings.check_mesh(
                     f"The shard_map at {op.source()}", op.eqn.params["mesh"], target.mesh
                 )
-            elif primitive not in notes and not has_rule(primitive):
+            elif primitive not in notes and not has_rule(primitive) and _has_arrays(graph, op):
                 notes[primitive] = (
                     f"{primitive.name} at {op.source()} has no rule, so it runs replicated."
                 )

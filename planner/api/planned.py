@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from planner.api import options as checks
 from planner.api import shardings
 from planner.api import signature as signatures
+from planner.api.mutation import Watch
 from planner.api.options import Options
 from planner.api.pipeline import Job, Pipeline
 from planner.api.plan import Plan
@@ -118,7 +119,7 @@ class Planned:
     def __init__(self, fn: Callable[..., Any], target: Target, options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._target, self._options = fn, target, options
-        self._plans: dict[Signature, Plan] = {}
+        self._plans: dict[Signature, list[Plan]] = defaultdict(list)
         self._dispatches: dict[Hashable, _Dispatch] = {}
         self._calls = itertools.count(1)
         self._moved: set[str] | None = set()
@@ -131,6 +132,8 @@ class Planned:
         return self._plan(*flatten(dynamic), statics, extra)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:
+            return self._fn(*args, **kwargs)
         args, kwargs, statics = signatures.split_statics(self._options, args, kwargs)
         dynamic, extra = self._take_apart(args, kwargs)
         leaves, tree = flatten(dynamic)
@@ -160,27 +163,10 @@ class Planned:
 
     def _run(self, args: Any, kwargs: Any, statics: Statics, extra: Any) -> tuple[Any, Any]:
         """While tracing: the result as a pytree of arrays, and what else `_put_together` needs."""
-        before, tree = flatten((args, kwargs))
+        watch = Watch(self._options, (args, kwargs), statics)
         every, named = statics.merged(args, kwargs)
         result = self._fn(*every, **named)
-        after, changed = flatten((args, kwargs))
-        if changed != tree or any(map(operator.is_not, before, after)):
-            # A change is not lost if it is returned under its own name, as after `nnx.merge`.
-            outputs, returned = flatten(result)
-            named_outputs = zip(signatures.result_places(returned), outputs, strict=True)
-            kept = {(place.keys[-1], id(leaf)) for place, leaf in named_outputs}
-            places = signatures.argument_places(self._options, tree, statics)
-            lost = [
-                place.path
-                for place, old, new in zip(places, before, after, strict=False)
-                if old is not new and (place.keys[-1], id(new)) not in kept
-            ]
-            if lost or changed != tree:
-                raise PlannerError(
-                    f"{self._options.name} changes {lost[0] if changed == tree else 'an argument'} "
-                    "in place, and that change would be lost. Return the new value instead. For a "
-                    "Flax NNX model, use planner.nnx_search."
-                )
+        watch.check(result)
         return result, None
 
     def _out_shardings(self) -> Any:
@@ -233,11 +219,14 @@ class Planned:
 
     def _plan(self, leaves: list[Any], tree: Any, statics: Statics, extra: Hashable) -> Plan:
         signature, given = self._signature(leaves, tree, statics, extra)
-        if signature not in self._plans:
-            job = self._job(signature, given, leaves)
-            with Progress(self._options.name) as progress:
-                self._plans[signature] = Pipeline(job, progress).plan()
-        return self._plans[signature]
+        typed = self._typed(given, leaves)
+        for plan in self._plans[signature]:
+            if _serves(plan, typed):
+                return plan
+        job = self._job(signature, given, typed)
+        with Progress(self._options.name) as progress:
+            self._plans[signature].append(Pipeline(job, progress).plan())
+        return self._plans[signature][-1]
 
     def _signature(
         self, leaves: list[Any], tree: Any, statics: Statics, extra: Hashable
@@ -259,25 +248,49 @@ class Planned:
             arrays.append(array)
         return Signature(tree, tuple(arrays), statics, extra, _config()), given
 
-    def _job(self, signature: Signature, given: list[Any], leaves: list[Any]) -> Job:
+    def _typed(self, given: list[Any], leaves: list[Any]) -> list[PartitionSpec | None]:
+        """The spec in each argument's type under Explicit axes, or `None` for a bare shape."""
+        specs: list[PartitionSpec | None] = []
+        for entry, leaf in zip(given, leaves, strict=True):
+            own = getattr(leaf, "sharding", None)
+            if entry is not None:
+                specs.append(shardings.spec_of(entry))
+            elif isinstance(own, NamedSharding) and own.mesh.shape == self._target.mesh.shape:
+                specs.append(own.spec)
+            else:
+                specs.append(None if isinstance(leaf, jax.ShapeDtypeStruct) else PartitionSpec())
+        return specs
+
+    def _job(self, signature: Signature, given: list[Any], typed: list[Any]) -> Job:
         mesh = self._target.mesh
-        arriving = [getattr(leaf, "sharding", None) for leaf in leaves]
-        typed = [
-            shardings.spec_of(entry)
-            if entry is not None
-            else own.spec
-            if isinstance(own, NamedSharding) and own.mesh.shape == mesh.shape
-            else None
-            for entry, own in zip(given, arriving, strict=True)
-        ]
         body = functools.partial(self._run, statics=signature.statics, extra=signature.extra)
         traced = trace(body, signature, mesh, typed)
         places = signatures.argument_places(self._options, signature.tree, signature.statics)
         outs = shardings.leaf_shardings(
             "out_shardings", self._out_shardings(), traced.results, mesh
         )
-        earlier = _earlier_layouts(self._plans.values(), places, signature)
+        earlier = _earlier_layouts(itertools.chain(*self._plans.values()), places, signature)
         return Job(self._options, self._target, signature, traced, places, given, outs, earlier)
+
+
+def _serves(plan: Plan, typed: Sequence[PartitionSpec | None]) -> bool:
+    """Code that needed Explicit axes may depend on its arguments' specs, so its plan serves only
+    those that it was traced for, and those that its own results have."""
+    traced = plan._executable.traced
+    return not traced.mesh.explicit_axes or all(
+        spec is None
+        or any(
+            NamedSharding(plan.mesh, spec).is_equivalent_to(known, len(array.shape))
+            for known in (NamedSharding(plan.mesh, first), wanted)
+        )
+        for spec, first, wanted, array in zip(
+            typed,
+            traced.given,
+            plan._argument_shardings,
+            plan._executable.signature.arrays,
+            strict=True,
+        )
+    )
 
 
 def _config() -> Hashable:

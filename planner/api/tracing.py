@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -26,6 +26,8 @@ class Traced:
     """The user's mesh or its Auto view, whichever the function traced under."""
     specs: Sequence[PartitionSpec]
     """The arguments' specs that it was traced with."""
+    given: Sequence[PartitionSpec] = ()
+    """Those that they arrived with."""
 
 
 def auto_view(mesh: Any) -> Any:
@@ -75,7 +77,7 @@ def trace(
     errors = []
     for view, specs in attempts:
         try:
-            return _trace(body, signature, view, specs)
+            return replace(_trace(body, signature, view, specs), given=typed)
         except Exception as error:
             errors.append(error)
     raise errors[min(1, len(errors) - 1)]

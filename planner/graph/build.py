@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from planner import compat
 from planner.graph.ir import Context, Crossing, Graph, Op, Phase, Port, Role, Scope, Type
@@ -155,7 +155,7 @@ class _Builder:
             return self.pins(results, params["devices"], eqn, at)
         # Under Explicit axes JAX itself writes replicated shardings here, so those say nothing.
         typed = params.get("out_sharding") or params.get("sharding")
-        if isinstance(typed, NamedSharding) and any(typed.spec) and len(results) == 1:
+        if isinstance(typed, NamedSharding) and any(typed.spec.partitions) and len(results) == 1:
             return self.pins(results, [typed], eqn, at)
         return results
 
@@ -168,7 +168,9 @@ class _Builder:
             if self.annotations and isinstance(sharding, NamedSharding) and not kind.opaque:
                 pinned[index] = len(self.types)
                 self.types.append(kind)
-                self.ops.append(Op(Role.PIN, (value,), (pinned[index],), *at, eqn, detail=sharding))
+                # What is reduced, and when, is for the search to say.
+                plain = sharding.update(spec=PartitionSpec(*sharding.spec.partitions))
+                self.ops.append(Op(Role.PIN, (value,), (pinned[index],), *at, eqn, detail=plain))
         return pinned
 
     def call(self, eqn: JaxprEqn, operands: list[int], at: _Place) -> list[int]:

@@ -185,6 +185,35 @@ def test_a_long_loop_that_never_waits_does_not_deadlock():
     assert loss < 1e-3 * sgd(expected, X)[1]
 
 
+def test_edits_that_lose_nothing_are_allowed():
+    def fn(state, batch):
+        state["loss"] = (batch.pop("labels") * batch["x"]).sum()
+        return state
+
+    check(fn, {"w": W}, {"x": X, "labels": X})
+
+
+def test_explicit_code_is_traced_again_for_arguments_of_another_type():
+    def centre(x):
+        spec = jax.typeof(x).sharding.spec
+        return jax.shard_map(lambda block: block - block.mean(0), out_specs=spec)(x)
+
+    mesh = mesh_of(2, 4, explicit=True)
+    step = search(centre, mesh)
+    with jax.set_mesh(mesh):
+        for axis in "xy":
+            x = jax.device_put(X, P(axis))
+            assert_same(step(x), jax.jit(centre)(x))
+
+
+def test_strict_promotion_and_disabled_jit():
+    rows = np.array([3, 0, 7], np.int32)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        check(lambda w, rows: w[rows], W, rows, in_shardings=(P("y"), None), out_shardings=P())
+    with jax.disable_jit():
+        assert search(lambda x: float(x.max()), mesh_of(8))(X) == X.max()
+
+
 def test_as_a_method():
     class Model:
         @functools.partial(search, mesh=mesh_of(8), static_argnums=0)

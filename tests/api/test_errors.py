@@ -92,9 +92,15 @@ def test_a_function_that_mutates_its_arguments():
     with pytest.raises(planner.PlannerError, match=r"model/kernel.* in place.*nnx_search"):
         planner.search(train, mesh_of(8))(nnx.Linear(6, 4, rngs=nnx.Rngs(0)), X)
     with pytest.raises(planner.PlannerError, match="in place"):
-        planner.search(lambda state: state.pop("a"), mesh_of(8))({"a": X})
+        planner.search(lambda state: state.update(a=state["a"] + 1), mesh_of(8))({"a": X})
     with pytest.raises(planner.PlannerError, match=r"mutable jax.Ref"):
         planner.search(double, mesh_of(8))(jax.new_ref(jnp.zeros(3)))
+
+
+def test_a_closed_over_reference():
+    total = jax.new_ref(jnp.zeros(6))
+    with pytest.raises(planner.PlannerError, match="closes over a mutable"):
+        planner.search(lambda x: x + total[...], mesh_of(8))(X)
 
 
 def test_a_call_without_devices_or_data():

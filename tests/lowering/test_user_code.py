@@ -178,6 +178,14 @@ def test_code_written_for_explicit_axes():
     assert result[1].sharding.mesh == mesh
 
 
+def test_explicit_code_that_defers_its_own_reductions():
+    def loss(w, x):
+        return jnp.sum((jax.reshard(x, P("x")) @ jax.reshard(w, P(reduced={"x"}))) ** 2)
+
+    result = search(jax.grad(loss), mesh_of(2, 4, explicit=True))(W, X)
+    assert_same(result, 2 * X.T @ X @ W)
+
+
 @pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize("names", [{"x", "y"}, {"y"}])
 @pytest.mark.parametrize("named_mesh", [False, True])
