@@ -1,6 +1,6 @@
 """Everything that differs between the JAX versions we support."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -72,14 +72,17 @@ def is_ordered(eqn: JaxprEqn) -> bool:
     return eqn.params.get("ordered") is True or effect.startswith("Ordered")
 
 
-def needs_one_mesh(jaxpr: Any) -> bool:
-    """Whether it has a primitive that JAX will not lower beside two views of the same mesh."""
+def contains(jaxpr: Any, test: Callable[[JaxprEqn], bool]) -> bool:
+    """Whether any equation passes `test`, however deeply it is nested."""
     return any(
-        eqn.primitive.name.startswith(_ONE_MESH)
-        or is_ordered(eqn)  # replayed as an io_callback
-        or any(map(needs_one_mesh, jaxprs_in_params(eqn.params)))
+        test(eqn) or any(contains(inner, test) for inner in jaxprs_in_params(eqn.params))
         for eqn in opened(jaxpr)[0].eqns
     )
+
+
+def needs_one_mesh(eqn: JaxprEqn) -> bool:
+    """Whether JAX will not lower it beside two views of the same mesh."""
+    return eqn.primitive.name.startswith(_ONE_MESH) or is_ordered(eqn)
 
 
 def manual_axes(eqn: JaxprEqn) -> frozenset[str]:

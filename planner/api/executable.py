@@ -64,7 +64,9 @@ class Executable:
     def gives_auto_results(self) -> bool:
         """Whether results must be put on the user's Explicit mesh after the call, which moves no
         data. JAX lowers some primitives only in programs that have one view of the mesh."""
-        return bool(self.target.mesh.explicit_axes) and compat.needs_one_mesh(self.traced.jaxpr)
+        return bool(self.target.mesh.explicit_axes) and compat.contains(
+            self.traced.jaxpr, compat.needs_one_mesh
+        )
 
     def _lower(self, mesh: Mesh | AbstractMesh) -> jax.stages.Lowered:
         jitted, args, kwargs = self._jitted(mesh)

@@ -27,6 +27,13 @@ from planner.report.progress import Progress
 from planner.solver import check_solver
 
 _MOST_AXES = 5
+_settings = operator.attrgetter(
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_enable_x64",
+    "jax_threefry_partitionable",
+)
+"""Those that change what a function traces to."""
 _describe = operator.attrgetter("shape", "dtype", "weak_type", "sharding")
 
 
@@ -137,7 +144,7 @@ class Planned:
         args, kwargs, statics = signatures.split_statics(self._options, args, kwargs)
         dynamic, extra = self._take_apart(args, kwargs)
         leaves, tree = flatten(dynamic)
-        key = (tree, _described(leaves), statics, extra, _config())
+        key = (tree, _described(leaves), statics, extra, _settings(jax.config))
         dispatch = self._dispatches.get(key)
         if dispatch is None:
             dispatch = self._dispatches[key] = self._dispatch(leaves, tree, statics, extra)
@@ -246,7 +253,7 @@ class Planned:
             if isinstance(entry, NamedSharding):
                 array = array._replace(host=entry.memory_kind == HOST)
             arrays.append(array)
-        return Signature(tree, tuple(arrays), statics, extra, _config()), given
+        return Signature(tree, tuple(arrays), statics, extra, _settings(jax.config)), given
 
     def _typed(self, given: list[Any], leaves: list[Any]) -> list[PartitionSpec | None]:
         """The spec in each argument's type under Explicit axes, or `None` for a bare shape."""
@@ -274,10 +281,10 @@ class Planned:
 
 
 def _serves(plan: Plan, typed: Sequence[PartitionSpec | None]) -> bool:
-    """Code that needed Explicit axes may depend on its arguments' specs, so its plan serves only
-    those that it was traced for, and those that its own results have."""
+    """The plan for code that may depend on its arguments' specs serves only those that it was
+    traced for, and those that its own results have."""
     traced = plan._executable.traced
-    return not traced.mesh.explicit_axes or all(
+    return not traced.given or all(
         spec is None
         or any(
             NamedSharding(plan.mesh, spec).is_equivalent_to(known, len(array.shape))
@@ -291,11 +298,6 @@ def _serves(plan: Plan, typed: Sequence[PartitionSpec | None]) -> bool:
             strict=True,
         )
     )
-
-
-def _config() -> Hashable:
-    """The settings that change what a function traces to."""
-    return jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
 
 
 def _described(leaves: list[Any]) -> Hashable:

@@ -27,7 +27,7 @@ class Traced:
     specs: Sequence[PartitionSpec]
     """The arguments' specs that it was traced with."""
     given: Sequence[PartitionSpec] = ()
-    """Those that they arrived with."""
+    """Those that they arrived with, if the trace may depend on them."""
 
 
 def auto_view(mesh: Any) -> Any:
@@ -62,8 +62,9 @@ def trace(
 ) -> Traced:
     """Traces under Auto axes if the function allows it, where every annotation is the user's.
 
-    Code that is written for Explicit axes does not. It is traced under the user's own mesh, with
-    the `given` specs in its arguments' types, and failing that with replicated arguments.
+    Code that is written for Explicit axes does not, and a `shard_map` may take its specs from
+    types. Both are traced under the user's own mesh, with the `given` specs in the arguments'
+    types, and failing that with replicated arguments.
     """
     inside = get_opaque_trace_state()
     with jax.core.eval_context():
@@ -71,16 +72,25 @@ def trace(
             raise under_transformation()
     replicated = [PartitionSpec()] * len(signature.arrays)
     typed = [spec or PartitionSpec() for spec in given]
-    attempts = [(auto_view(mesh), replicated)]
-    if mesh.explicit_axes:
-        attempts += [(mesh, typed)] + [(mesh, replicated)] * (typed != replicated)
-    errors = []
-    for view, specs in attempts:
+    if not mesh.explicit_axes:
+        return _trace(body, signature, mesh, replicated)
+    errors: list[Exception] = []
+
+    def attempt(view: Mesh | AbstractMesh, specs: Sequence[PartitionSpec]) -> Traced | None:
         try:
-            return replace(_trace(body, signature, view, specs), given=typed)
+            return _trace(body, signature, view, specs)
         except Exception as error:
             errors.append(error)
-    raise errors[min(1, len(errors) - 1)]
+            return None
+
+    auto = attempt(auto_view(mesh), replicated)
+    if auto and not compat.contains(auto.jaxpr, lambda eqn: eqn.primitive.name == "shard_map"):
+        return auto
+    traced = attempt(mesh, typed) if auto is None or typed != replicated else None
+    traced = traced or auto or (attempt(mesh, replicated) if typed != replicated else None)
+    if traced is None:
+        raise errors[1]
+    return replace(traced, given=typed)
 
 
 def _trace(

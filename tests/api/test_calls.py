@@ -193,10 +193,12 @@ def test_edits_that_lose_nothing_are_allowed():
     check(fn, {"w": W}, {"x": X, "labels": X})
 
 
-def test_explicit_code_is_traced_again_for_arguments_of_another_type():
+@pytest.mark.parametrize("inferred", [False, True])
+def test_explicit_code_is_traced_again_for_arguments_of_another_type(inferred):
     def centre(x):
         spec = jax.typeof(x).sharding.spec
-        return jax.shard_map(lambda block: block - block.mean(0), out_specs=spec)(x)
+        specs = {"out_specs": spec} if inferred else {"in_specs": spec, "out_specs": spec}
+        return jax.shard_map(lambda block: block - block.mean(0), **specs)(x)
 
     mesh = mesh_of(2, 4, explicit=True)
     step = search(centre, mesh)
