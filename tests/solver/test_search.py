@@ -22,6 +22,8 @@ from planner.solver import (
     solve,
     tree,
 )
+from planner.solver.model import build_model
+from planner.solver.rounding import greedy
 from tests.solver.problems import (
     assert_valid,
     frustrated_problem,
@@ -98,6 +100,21 @@ def test_a_limit_just_below_the_least_peak_is_proven_infeasible():
     with pytest.raises(Infeasible):
         solve(problem)
     assert least_peak(problem).peak == count
+
+
+def test_the_least_peak_of_a_large_problem_is_near_its_floor():
+    """No choice is forbidden, so the floor is reachable. Lopsided usages mislead a greedy pick."""
+    problem = layered_problem(70, choices=12, tightness=0)
+    late = [
+        u._replace(start=200 + u.node, end=900 + u.node, sizes=(u.sizes.max() - u.sizes) // 20)
+        for u in problem.usages
+    ]
+    problem = replace(problem, usages=(*problem.usages, *late))
+    misled = greedy(build_model(problem, 0), frugal=True)
+    assert evaluate(problem, misled.tolist())[1] > 1.1 * problem.limit
+    solution = least_peak(problem)
+    assert_valid(replace(problem, limit=None), solution)
+    assert problem.limit <= solution.peak <= 1.03 * problem.limit
 
 
 def test_a_limit_is_kept_to_the_byte():
