@@ -41,8 +41,10 @@ def measure(
     mesh: list[int],
     *,
     limit: float | None = None,
+    time_limit: float = 600,
     tie: bool = True,
     alpa: bool = False,
+    write: str | None = None,
     **changes: Any,
 ) -> dict[str, Any]:
     """One search, in this process."""
@@ -50,7 +52,9 @@ def measure(
     case = module.build(dataclasses.replace(config, **changes), abstract=True)
     cluster = planner.Cluster("h100-sxm", num_hosts=math.prod(mesh) // 8)
     axes = cluster.with_mesh(**dict(zip("xyzw", mesh, strict=False)))
-    step = planner.search(case.step, axes, donate_argnums=0, memory_limit=limit, time_limit=600)
+    step = planner.search(
+        case.step, axes, donate_argnums=0, memory_limit=limit, time_limit=time_limit
+    )
     spent = {"tracing": 0.0, "solving": 0.0}
     calls = []
 
@@ -82,6 +86,8 @@ def measure(
         "peak": plan.peak_bytes,
         "gap": plan.gap,
     }
+    if write:
+        solver.write_iopddl(calls[-1][0], write)
     if alpa:
         problem, solution = calls[-1]
         rival = solve_with_alpa(problem)
@@ -140,6 +146,16 @@ def tying() -> None:
         print(f"  tying costs {tied['step'] / untied['step'] - 1:.3%}")
 
 
+def deadline() -> None:
+    for preset, mesh, limit in (
+        ("8b", [8, 8], 3),
+        ("405b", [8, 16, 8], 2),
+        ("deepseek", [4, 4, 8, 8], 10),
+    ):
+        memory = 56 * GIB if preset == "8b" else None
+        run(f"{preset}, time_limit={limit}", preset, mesh, limit=memory, time_limit=limit)
+
+
 def alpa() -> None:
     for title, preset, mesh, options in (
         ("MLP, 6 layers, 2x8", "mlp", [2, 8], {}),
@@ -154,12 +170,16 @@ def alpa() -> None:
         )
 
 
-WORK = {fn.__name__: fn for fn in (llama_8b, llama_405b, deepseek, layers, devices, tying, alpa)}
+WORK = {
+    fn.__name__: fn
+    for fn in (llama_8b, llama_405b, deepseek, layers, devices, tying, deadline, alpa)
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(WORK)}; by default all")
+    parser.add_argument("--write", metavar="FILE", help="only write a 4-layer Llama's problem")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.work) - WORK.keys():
@@ -167,6 +187,9 @@ def main() -> None:
     if arguments.one:
         args, kwargs = json.loads(arguments.one)
         print(json.dumps(measure(*args, **kwargs)))
+        return
+    if arguments.write:
+        measure("8b", [8, 8], limit=11 * GIB, layers=4, write=arguments.write)
         return
     for name in arguments.work or WORK:
         WORK[name]()

@@ -32,7 +32,7 @@ from planner.formulation.constraints import Forbid, IgnoreAnnotations
 from planner.formulation.lifetimes import lifetimes
 from planner.formulation.nodes import group_nodes
 from planner.formulation.pins import Leaf, Pins
-from planner.formulation.program import build_program
+from planner.formulation.program import Program, build_program
 from planner.formulation.rounds import Outcome, Search
 from planner.formulation.structure import build_structure
 from planner.formulation.tables import Tables
@@ -86,15 +86,8 @@ class Pipeline:
 
         self.pins = self._pins(program)
         fixed, pairs = self.pins.resolve()
-        self.state = (
-            {
-                a: b
-                for a, b in self.state.items()
-                if (graph.arguments[a], graph.results[b]) in set(pairs)
-            }
-            if len(pairs) < len(self.state)
-            else self.state
-        )
+        linked = {argument for argument, _ in pairs}
+        self.state = {a: b for a, b in self.state.items() if graph.arguments[a] in linked}
         donated = [p for p, place in zip(graph.arguments, job.places, strict=True) if place.donated]
         structure = build_structure(
             program,
@@ -111,7 +104,7 @@ class Pipeline:
             structure, tables, deadline=deadline, solver=options.solver, progress=progress
         )
 
-    def _pins(self, program: Any) -> Pins:
+    def _pins(self, program: Program) -> Pins:
         job, graph = self.job, self.graph
         arguments, results = (
             [Leaf(p.path, graph.ports[n].type, n) for p, n in zip(places, ports, strict=True)]
