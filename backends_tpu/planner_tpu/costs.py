@@ -9,6 +9,9 @@ import jax.numpy as jnp
 
 from planner.backend import Collective, CostModel, Span, Topology
 
+_LANES = 128
+_TILE_BYTES = 8192
+
 
 class TpuCostModel(CostModel):
     """Every side of the torus that a group extends along carries a share of the data.
@@ -31,6 +34,8 @@ class TpuCostModel(CostModel):
             spans = [*slices, *sides, *chip]
             hops = sum(self._hops(span, kind) * span.link.latency for span in spans)
             return self._launch + hops + nbytes * max(self._load(span, kind) for span in spans)
+        if kind == "reduce_scatter":
+            nbytes = self._padded(axes, nbytes)
         seconds = 0.0
         for span in chip:
             seconds += _gather(span.size, nbytes, span.link.bandwidth) + span.link.latency
@@ -49,6 +54,9 @@ class TpuCostModel(CostModel):
 
     def legs(self, collective: Collective) -> tuple[Collective, ...]:
         """A gather or a sum that reaches within and across slices sends only shards across."""
+        if collective.kind == "reduce_scatter":
+            padded = self._padded(collective.axes, collective.bytes)
+            return (dataclasses.replace(collective, bytes=padded),)
         slices, sides, chip = self._split(collective.axes)
         if not (slices and (sides or chip)) or collective.kind not in ("all_gather", "all_reduce"):
             return (collective,)
@@ -66,6 +74,10 @@ class TpuCostModel(CostModel):
         )
         return scatter, across, gather
 
+    def scatter_tile(self, itemsize: int) -> tuple[int, ...]:
+        """Smaller or ragged shards make the compiler fall back on an all-reduce."""
+        return _TILE_BYTES // itemsize // _LANES, _LANES
+
     def can_scatter(self, axes: tuple[str, ...]) -> bool:
         """The compiler makes an all-reduce and a slice of it in two cases.
 
@@ -79,6 +91,11 @@ class TpuCostModel(CostModel):
         shape = [side for side in self.topology.grid[1:-1] if side > 1]
         is_even = len(shape) == 3 or (len(shape) == 2 and shape[0] == shape[1] > 2)
         return self._sparse_core or not is_even or _size(sides) < math.prod(shape)
+
+    def _padded(self, axes: tuple[str, ...], nbytes: float) -> int:
+        """A reduce-scatter's bytes, with every shard a whole number of tiles."""
+        unit = _TILE_BYTES * _size(self.topology.spans(axes))
+        return math.ceil(nbytes / unit) * unit
 
     def _split(self, axes: tuple[str, ...]) -> tuple[list[Span], list[Span], list[Span]]:
         """The group's spans across slices, along the torus, and within a chip."""

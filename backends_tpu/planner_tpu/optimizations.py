@@ -45,7 +45,8 @@ def for_profile(profile: Profile) -> list[Optimization]:
     return [
         Optimization(
             "reduce_scatter",
-            "An all-reduce whose result is sharded becomes a reduce-scatter.",
+            "Partial sums are reduced straight into shards, which are whole tiles.",
+            explicit=True,
             compiler_options=_SCATTER_ON_SPARSE_CORE if sparse_core else {},
             disabled_options={
                 "xla_tpu_enable_all_reduce_scatter_fusion": False,

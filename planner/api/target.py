@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -48,8 +49,11 @@ class Target:
 
     def device_mesh(self) -> Mesh:
         """The user's mesh if it has devices; else the same axes on compile-only devices."""
-        if isinstance(self.mesh, Mesh):
-            return self.mesh
+        return self.mesh if isinstance(self.mesh, Mesh) else self._found_mesh
+
+    @cached_property
+    def _found_mesh(self) -> Mesh:
+        """Kept, because JAX cannot mix two sets of compile-only devices in one module."""
         grid = np.array(self.compiler.devices(self.topology), object).reshape(self.topology.grid)
         devices = grid[tuple(np.transpose(self.topology.places))].reshape(self.mesh.axis_sizes)
         return Mesh(devices, self.mesh.axis_names, axis_types=self.mesh.axis_types)

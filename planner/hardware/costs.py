@@ -53,6 +53,10 @@ class CostModel:
         """The collectives that the compiled module holds for one, if the compiler splits it up."""
         return (collective,)
 
+    def scatter_tile(self, itemsize: int) -> tuple[int, ...]:
+        """The tiles that a reduce-scatter's shards must be made of, if the compiler needs any."""
+        return ()
+
     def can_scatter(self, axes: tuple[str, ...]) -> bool:
         """Whether a reduce-scatter over `axes` stays one, rather than becoming an all-reduce."""
         return True

@@ -15,6 +15,7 @@ from planner.formulation.schedule import Action, Schedule, Transfer
 from planner.graph.ir import Crossing, Op, Role
 from planner.graph.replay import bind
 from planner.hardware.collectives import ALL_REDUCE, REDUCE_SCATTER
+from planner.hardware.costs import CostModel
 from planner.layouts.layout import Layout, Sizes
 from planner.lowering.arrays import constrain, per_device, take_step
 from planner.lowering.regions import Held, run_region
@@ -31,6 +32,8 @@ class Annotated:
     """Whether to spell out reduce-scatters, which some compilers would make all-reduces."""
     guard_gathers: bool
     """Whether to keep gathers from being hoisted or merged, which would cost memory."""
+    costs: CostModel
+    """Says what shapes the compiler needs for its collectives."""
 
     def __call__(self, *arguments: Any) -> list[Any]:
         graph = self.schedule.structure.program.graph
@@ -127,7 +130,8 @@ class _Replay:
         if transfer.source in self.unstacked:
             array = self.constrained(array, transfer.target)
         else:
-            array = take_step(array, self.graph.types[value], source, transfer.step)
+            kind = self.graph.types[value]
+            array = take_step(array, kind, source, transfer.step, self.annotated.costs)
         self.arrays[transfer.target] = array
 
     def operation(self, index: int, op: Op, action: Action) -> Sequence[Any]:

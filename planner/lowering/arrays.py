@@ -4,6 +4,7 @@ Auto axes cannot say that an array is a partial sum. So one that lasts is held a
 stacked along a new leading dimension that is split over the axes it is still to be summed over.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from jax.sharding import PartitionSpec
 
 from planner.graph.ir import Type
 from planner.hardware.collectives import ALL_REDUCE, REDUCE_SCATTER
-from planner.layouts.layout import Layout
+from planner.hardware.costs import CostModel
+from planner.layouts.layout import Axes, Layout
 from planner.layouts.routes import Step
 from planner.layouts.steps import SEED
 
@@ -46,7 +48,7 @@ def per_device(
     )
 
 
-def take_step(array: Any, kind: Type, source: Layout, step: Step) -> Any:
+def take_step(array: Any, kind: Type, source: Layout, step: Step, costs: CostModel) -> Any:
     """`array`, held in `source`, after `step`."""
     if step.kind not in (SEED, ALL_REDUCE, REDUCE_SCATTER):
         return constrain(array, kind, step.layout)
@@ -58,6 +60,23 @@ def take_step(array: Any, kind: Type, source: Layout, step: Step) -> Any:
             return [jax.lax.psum(block, step.axes)]
         (d,) = (d for d, axes in enumerate(source.dims) if axes != step.layout.dims[d])
         order = step.layout.dims[d][len(source.dims[d]) :]
+        if tile := costs.scatter_tile(block.dtype.itemsize):
+            return [_scatter_in_tiles(block, order, d, tile)]
         return [jax.lax.psum_scatter(block, order, scatter_dimension=d, tiled=True)]
 
     return per_device(local, [source], [step.layout])(array)[0]
+
+
+def _scatter_in_tiles(block: Any, axes: Axes, d: int, tile: tuple[int, ...]) -> Any:
+    """A reduce-scatter of dimension `d`, spelled as one of a leading dimension over whole tiles."""
+    count = jax.lax.axis_size(axes)
+    shard = (*block.shape[:d], block.shape[d] // count, *block.shape[d + 1 :])
+    shards = jnp.moveaxis(block.reshape(*shard[:d], count, *shard[d:]), d, 0)
+    minor = shard[-len(tile) :]
+    if len(minor) == len(tile) and not any(n % t for n, t in zip(minor, tile, strict=True)):
+        return jax.lax.psum_scatter(shards, axes)
+    size = math.prod(shard)
+    padded = jnp.pad(shards.reshape(count, size), ((0, 0), (0, -size % math.prod(tile))))
+    rows = padded.shape[1] // math.prod(tile[1:])
+    summed = jax.lax.psum_scatter(padded.reshape(count, rows, *tile[1:]), axes)
+    return summed.ravel()[:size].reshape(shard)

@@ -151,3 +151,20 @@ def test_matmul_dtype_is_what_a_float32_operand_is_gathered_in(name):
     product = jax.jit(lambda a, b: a @ lax.with_sharding_constraint(b, whole), out_shardings=split)
     (gather,) = target.read_collectives(target.compile(product.lower(x, x)))
     assert gather.bytes == x.size * target.costs.matmul_dtype(x.dtype).itemsize
+
+
+@pytest.mark.parametrize("name", ["v5e", "v5p"])
+@pytest.mark.parametrize(("shape", "spec"), [((1024, 512), P(None, "x")), ((8, 64), P("x"))])
+def test_a_reduce_scatter_of_awkward_shards_stays_one_on_tpu(name, shape, spec):
+    cluster = cluster_named(name).with_mesh(x=8)
+    mesh = resolve(cluster).mesh
+    step = planner.search(
+        lambda a, b: a @ b,
+        cluster,
+        in_shardings=(NamedSharding(mesh, P(None, "x")), NamedSharding(mesh, P("x"))),
+        out_shardings=NamedSharding(mesh, spec),
+        constraints=[planner.Forbid("all_reduce", "all_gather", "all_to_all")],
+    )
+    operands = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((shape[0], 1024), (1024, shape[1]))]
+    found = step.plan(*operands).verify()
+    assert found.ok and [each.kind for each in found.compiled.collectives] == ["reduce_scatter"]

@@ -4,20 +4,23 @@ import os
 import jax
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
+import planner
 from planner import Cluster, PlannerError, Profile, backends
 from planner.api.target import resolve
 from planner_tpu import compiler
 from tests.backend.fakes import tpus
+from tests.helpers import mesh_of
 
 TPU = backends()["tpu"]
 V5E, V5P, DCN = 45e9, 90e9, 3.125e9
 
 
 def per_byte(costs, kind, axes):
-    return (
-        costs.collective_seconds(kind, axes, 1e9) - costs.collective_seconds(kind, axes, 0)
-    ) / 1e9
+    latency, whole = (costs.collective_seconds(kind, axes, nbytes) for nbytes in (0, 2**30))
+    return (whole - latency) / 2**30
 
 
 @pytest.mark.parametrize(
@@ -72,6 +75,34 @@ def test_device_kinds_match_exactly(kind, name):
 def test_a_profile_that_lacks_what_the_backend_needs():
     with pytest.raises(PlannerError, match=r"needs extra\.topologies"):
         Cluster(dataclasses.replace(Profile.load("tpu-v5e"), extra={}), topology="2x4")
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "spec", "sent"),
+    [
+        (128, 128, P(("y", "x")), 128 * 128),
+        (16, 1024, P(None, ("x", "y")), 16 * 1024),
+        (256, 64, P(None, ("x", "y")), 256 * 64),
+        (24, 1000, P(("x", "y")), 8 * 4096),
+    ],
+    ids=["whole tiles", "minor dimension", "flattened", "padded"],
+)
+def test_a_reduce_scatter_in_tiles_sums_rightly_and_sends_what_was_predicted(
+    rows, columns, spec, sent
+):
+    mesh, rng = mesh_of(2, 4), np.random.default_rng(0)
+    a, b = (rng.integers(9, size=s).astype(np.float32) for s in ((rows, 16), (16, columns)))
+    step = planner.search(
+        lambda a, b: a @ b,
+        mesh,
+        profile="tpu-v5e",
+        in_shardings=(NamedSharding(mesh, P(None, ("x", "y"))), NamedSharding(mesh, P(("x", "y")))),
+        out_shardings=NamedSharding(mesh, spec),
+        constraints=[planner.Forbid("all_reduce", "all_gather", "all_to_all", "permute")],
+    )
+    np.testing.assert_array_equal(step(a, b), a @ b)
+    found = step.plan(a, b).verify()
+    assert found.predicted.communication_bytes == found.compiled.communication_bytes == 4 * sent
 
 
 def test_an_unknown_generation_gets_no_compiler_options():
