@@ -113,7 +113,8 @@ def gather(call: Call) -> Einsum:
         if params["mode"] == GatherScatterMode.FILL_OR_DROP:
             fill = jnp.asarray(params["fill_value"], rows.dtype)
             rows = jnp.where(jnp.expand_dims(within, n.offset_dims), rows, fill)
-        return [jnp.where(jnp.expand_dims(mine, n.offset_dims), rows, jnp.zeros_like(rows))]
+        nothing = -jnp.zeros_like(rows)  # unlike 0.0, adding -0.0 keeps the sign of a zero
+        return [jnp.where(jnp.expand_dims(mine, n.offset_dims), rows, nothing)]
 
     return plan.factors.rule(
         [plan.array, plan.indices],
