@@ -48,6 +48,9 @@ from planner.rules.registry import has_rule
 
 _CHECKED_ABOVE = 0.65
 """A plan that is predicted to use this share of the limit is compiled, to read its real peak."""
+_ROOMY = ("ragged_dot_general", "random_bits", "select_and_scatter_add")
+_ROOMY_ABOVE = 0.05
+"""The same for programs with primitives that a compiler may give many times their size to."""
 _CHECKS = 4
 
 Given = NamedSharding | PartitionSpec | None
@@ -150,7 +153,8 @@ class Pipeline:
         raise self._does_not_fit(peak)
 
     def _peak(self, plan: Plan, limit: int, *, suspect: bool) -> int:
-        near = suspect or plan.peak_bytes > _CHECKED_ABOVE * limit
+        roomy = any(op.eqn.primitive.name in _ROOMY for op in self.graph.ops if op.eqn)
+        near = suspect or plan.peak_bytes > (_ROOMY_ABOVE if roomy else _CHECKED_ABOVE) * limit
         if near and isinstance(plan.mesh, Mesh):
             return read_peak(plan.compile())
         return plan.peak_bytes
@@ -177,7 +181,8 @@ class Pipeline:
         step = 10 ** max(0, len(str(peak)) - 3)
         works = math.ceil(peak / step) * step
         hurried = " before time_limit" if self.search.timed_out else ""
-        remedies = ["drop what fixes a large array"] * bool(demands)
+        remedies = ["raise time_limit"] * self.search.timed_out
+        remedies += ["drop what fixes a large array"] * bool(demands)
         remedies += ["donate the state"] * any(not self.job.places[n].donated for n in self.state)
         return DoesNotFit(
             f"{options.name} does not fit in {text.size(options.memory_limit)} a device"

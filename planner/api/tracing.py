@@ -12,6 +12,7 @@ from jax.tree_util import PyTreeDef
 
 from planner import compat
 from planner.api.signature import HOST, Abstract, Signature, under_transformation
+from planner.errors import PlannerError
 
 Body = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, Any]]
 """From the dynamic arguments to the results, and whatever else its caller wants to keep."""
@@ -102,6 +103,11 @@ def _trace(
         result, aside = body(*signature.tree.unflatten(leaves))
         outputs, tree = jax.tree.flatten(result)
         kept[:] = [tree, aside]
+        if mesh.explicit_axes and any(jax.typeof(x).sharding.spec.unreduced for x in outputs):
+            raise PlannerError(
+                "The function returns an unreduced array, and a plan reduces every result. Reduce "
+                "it with jax.reshard, or move the loop that sums it inside the function."
+            )
         return outputs
 
     arrays = [stand_in(a, mesh, spec) for a, spec in zip(signature.arrays, specs, strict=True)]

@@ -8,6 +8,7 @@ from planner.formulation.lifetimes import Storage
 from planner.formulation.schedule import Schedule
 from planner.formulation.tables import Tables
 from planner.graph.ir import Role
+from planner.hardware.collectives import PERMUTE
 from planner.layouts.routes import Step
 from planner.layouts.steps import LOCAL
 
@@ -47,6 +48,7 @@ def _time(schedule: Schedule, tables: Tables) -> tuple[float, float, list[Sent]]
     communication = [0.0] * len(graph.scopes)
     sent: list[list[Sent]] = [[] for _ in graph.scopes]
     only = {}
+    halos: dict[tuple[int, Step], int] = {}
     # Backwards, so that a region's scopes are complete by the time it is reached.
     for index in range(len(graph.ops) - 1, -1, -1):
         op, action, task = graph.ops[index], schedule.actions[index], structure.tasks[index]
@@ -66,6 +68,11 @@ def _time(schedule: Schedule, tables: Tables) -> tuple[float, float, list[Sent]]
         compute[op.scope] += float(tables.task(only[node], task).compute[0])
         if task.member.rule.exchanges:
             for step, trips in reversed(tables.exchanges(task, action.assignment) or []):
+                if step.kind == PERMUTE and task.member.rule.fixed is None:
+                    # A convolution and its filter's gradient share a halo, which XLA sends once.
+                    halo = (action.operands[0], step)
+                    if halos.setdefault(halo, index) != index:
+                        continue
                 communication[op.scope] += trips * step.seconds
                 sent[op.scope].append(Sent(step, index, trips))
         for transfer in reversed(action.transfers):

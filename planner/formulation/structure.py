@@ -13,7 +13,7 @@ from planner.formulation.lifetimes import Lifetimes, Storage
 from planner.formulation.nodes import REPLICATED, End, Member, Nodes
 from planner.formulation.program import Program
 from planner.formulation.slack import Slack, find_slack
-from planner.graph.ir import Graph, Role, Type
+from planner.graph.ir import Graph, Phase, Role, Type
 from planner.hardware.costs import CostModel
 from planner.rules.einsum import Work
 
@@ -295,7 +295,9 @@ class _Flows:
         kind, sent_as = self.graph.types[value], None
         narrower = self.costs.matmul_dtype(kind.dtype)
         whole = narrower != kind.dtype and not self.nodes.origins[value].view.partial
-        if whole and all(self.only_multiplies(user) for user, _ in uses):
+        # An optimizer reads a weight where it lies, not the copy that the model's matmuls get.
+        readers = [user for user, _ in uses if self.graph.ops[user].phase is not Phase.PLAIN]
+        if whole and all(map(self.only_multiplies, readers or [user for user, _ in uses])):
             sent_as = kind._replace(dtype=narrower, itemsize=narrower.itemsize)
         window = self.slack.windows.get((value, first))
         if window is None:
@@ -305,7 +307,8 @@ class _Flows:
     def only_multiplies(self, index: int) -> bool:
         """Whether an operation is a matrix product of default precision, or a view for some."""
         op, rule = self.graph.ops[index], self.rules[index]
-        if rule.work is Work.VIEW and op.results:
+        reverses = op.role is Role.PRIMITIVE and op.eqn.primitive.name == "rev"
+        if op.results and (reverses or rule.work is Work.VIEW):
             return all(self.only_multiplies(user) for user, _ in self.graph.uses[op.results[0]])
         return bool(rule.flops) and op.eqn.params.get("precision", "none given") is None
 

@@ -16,6 +16,8 @@ from planner.graph.prune import prune
 INLINED = compat.CALLS | {"custom_linear_solve", "optimization_barrier"}
 REGIONS = frozenset({"cond", "scan", "while"})
 PINS = frozenset({"reshard", "sharding_constraint"})
+_MERGED = ("convert_element_type", "dot_general", "reduce_max", "reduce_sum")
+"""Repeats of these are merged, since each could have a collective of its own."""
 
 
 def build_graph(jaxpr: Any, *, annotations: bool = True) -> Graph:
@@ -67,6 +69,7 @@ class _Builder:
         self.scopes = [Scope(-1, "function", 1, ())]
         self.ports: list[Port] = []
         self._types: dict[Any, Type] = {}
+        self._repeatable: dict[Any, list[Op]] = {}
         self._phases: dict[Any, Phase] = {}
 
     def function(self, closed: Any) -> Graph:
@@ -137,7 +140,7 @@ class _Builder:
     def equation(self, eqn: JaxprEqn, operands: list[int], at: _Place) -> list[int]:
         name, params = eqn.primitive.name, eqn.params
         if name == "optimization_barrier":
-            self.ops.append(Op(Role.BARRIER, tuple(operands), (), *at, eqn, detail="user"))
+            self.barrier(operands, eqn, at)
             return operands
         if name in PINS:
             sharding = params.get("sharding") or params["dst_sharding"]
@@ -149,8 +152,7 @@ class _Builder:
             within = at._replace(context=Context(names, (eqn, *at.context.callers)))
             nested = {"scan": self.scan, "while": self.loop, "cond": self.branch}
             return nested.get(name, self.call)(eqn, operands, within)
-        results = [self.value(var) for var in eqn.outvars]
-        self.ops.append(Op(Role.PRIMITIVE, tuple(operands), tuple(results), *at, eqn))
+        results = self.primitive(eqn, tuple(operands), at)
         if name == "device_put":
             return self.pins(results, params["devices"], eqn, at)
         # Under Explicit axes JAX itself writes replicated shardings here, so those say nothing.
@@ -158,6 +160,23 @@ class _Builder:
         if isinstance(typed, NamedSharding) and any(typed.spec.partitions) and len(results) == 1:
             return self.pins(results, [typed], eqn, at)
         return results
+
+    def primitive(self, eqn: JaxprEqn, operands: tuple[int, ...], at: _Place) -> list[int]:
+        """Adds an operation, unless it repeats one that XLA would merge it with."""
+        key = (at.scope, at.phase, eqn.primitive, operands)
+        for earlier in self._repeatable.get(key, ()):
+            if earlier.eqn.params == eqn.params:
+                return list(earlier.results)
+        results = [self.value(var) for var in eqn.outvars]
+        self.ops.append(Op(Role.PRIMITIVE, operands, tuple(results), *at, eqn))
+        if eqn.primitive.name in _MERGED:
+            self._repeatable.setdefault(key, []).append(self.ops[-1])
+        return results
+
+    def barrier(self, operands: Sequence[int], eqn: JaxprEqn, at: _Place) -> None:
+        own = eqn.primitive.name == "optimization_barrier"
+        self.ops.append(Op(Role.BARRIER, tuple(operands), (), *at, eqn, detail=own))
+        self._repeatable.clear()
 
     def pins(
         self, values: Sequence[int], shardings: Sequence[Any], eqn: JaxprEqn, at: _Place
@@ -190,7 +209,7 @@ class _Builder:
             flags = params["prevent_cse"]
             flags = flags if isinstance(flags, tuple) else (flags,) * len(operands)
             guarded = tuple(value for value, flag in zip(operands, flags, strict=True) if flag)
-            self.ops.append(Op(Role.BARRIER, guarded, (), *at, eqn))
+            self.barrier(guarded, eqn, at)
         return self.inline(compat.callee(eqn), operands, at)
 
     def region(

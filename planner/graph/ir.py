@@ -48,7 +48,8 @@ class Role(Enum):
     PIN = auto()
     """The user's sharding constraint, `detail`."""
     BARRIER = auto()
-    """An optimization barrier on its operands. They keep their numbers on the other side."""
+    """An optimization barrier on its operands. They keep their numbers on the other side.
+    `detail` says whether it is the user's own rather than a checkpoint's."""
     MOVE = auto()
     """The identity: a place where a value may change layout."""
 

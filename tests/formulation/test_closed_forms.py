@@ -132,6 +132,18 @@ def test_uses_of_one_value_share_a_gather():
     assert bytes_by_kind(plan.collectives) == {"all_gather": 4 * 16 * 4096}
 
 
+def test_a_repeated_sum_is_reduced_once():
+    step = planner.search(
+        lambda x: jnp.sin(x.sum(0)) * jnp.cos(x.sum(0)),
+        abstract_mesh(N),
+        profile=plain(),
+        in_shardings=P("x"),
+        out_shardings=P(),
+    )
+    plan = step.plan(shaped(4096, 64))
+    assert plan.communication_seconds == close(all_reduce(4 * 64))
+
+
 def test_ties_go_to_less_memory():
     plan = planner.search(lambda x, unused: x, abstract_mesh(2, 4), profile=plain()).plan(
         *[shaped(64, 64)] * 2

@@ -65,6 +65,18 @@ def test_a_plan_that_the_compiler_finds_too_big_is_tightened(monkeypatch):
     assert real(plan.compile()) <= 6 * KERNEL
 
 
+def test_scratch_space_that_the_prediction_lacks_is_not_silently_over_the_limit():
+    def noise(key):
+        return jax.random.normal(key, (512, 512), jnp.bfloat16)
+
+    def peak(limit):
+        step = planner.search(noise, mesh_of(8), profile=plain(), memory_limit=limit)
+        return step.plan(jax.random.key(0)).verify().compiled.peak_bytes
+
+    with pytest.raises(planner.DoesNotFit):
+        peak(peak(None) - 1)
+
+
 def test_a_pin_that_does_not_fit_is_named_with_the_smallest_limit_that_works():
     case = mlp.build(mlp.Config(width=280, batch=64, bias=True), abstract=True)
 

@@ -185,6 +185,15 @@ def test_explicit_code_that_defers_its_own_reductions():
     result = search(jax.grad(loss), mesh_of(2, 4, explicit=True))(W, X)
     assert_same(result, 2 * X.T @ X @ W)
 
+    def unreduced(x, w):
+        x, w = jax.reshard((x, w), (P(None, "y"), P("y")))
+        return jnp.dot(x, w, out_sharding=P(None, None, unreduced={"y"}))
+
+    mesh = mesh_of(2, 4, explicit=True)
+    assert_same(search(lambda *a: jax.reshard(unreduced(*a), P()), mesh)(X, W), X @ W)
+    with pytest.raises(planner.PlannerError, match="returns an unreduced array"):
+        search(unreduced, mesh)(X, W)
+
 
 @pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize("names", [{"x", "y"}, {"y"}])
