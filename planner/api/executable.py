@@ -31,6 +31,36 @@ class Executable:
     donate_argnums: tuple[int, ...]
     """Counted among the dynamic arguments."""
     donate_argnames: tuple[str, ...]
+    donated: tuple[int, ...]
+    """The same arguments' leaves."""
+
+    def run(self, leaves: Sequence[Any], dynamic: Any = None) -> Any:
+        """The result for arguments in the plan's layouts. `dynamic` is their tree, if at hand."""
+        if self.is_flat:
+            result = self.traced.results.unflatten(self.compiled(*leaves))
+        else:
+            args, kwargs = dynamic or self.signature.tree.unflatten(leaves)
+            result = self.compiled(*args, **kwargs)
+        if self.gives_auto_results:
+            outputs = jax.device_put(jax.tree.leaves(result), self.out_shardings(self.target.mesh))
+            return self.traced.results.unflatten(outputs)
+        return result
+
+    def out_shardings(self, mesh: Mesh | AbstractMesh) -> list[NamedSharding]:
+        return [sharding_on(mesh, spec, array) for array, spec in self.results]
+
+    def _stand_ins(self, mesh: Mesh | AbstractMesh) -> list[Any]:
+        return [stand_in(array, auto_view(mesh), spec) for array, spec in self.arguments]
+
+    @cached_property
+    def is_flat(self) -> bool:
+        """Whether the module takes and gives leaves, since a pytree class holds only arrays."""
+        try:
+            self.signature.tree.unflatten(self._stand_ins(self.target.mesh))
+            self.traced.results.unflatten(self.out_shardings(self.target.mesh))
+        except Exception:  # whatever the class's constructor raises
+            return True
+        return False
 
     def _jitted(self, mesh: Mesh | AbstractMesh) -> tuple[Any, Any, Any]:
         """A jitted function with the user's dynamic arguments, and stand-ins for those.
@@ -38,26 +68,25 @@ class Executable:
         It works on the Auto view of `mesh`, since Explicit axes take no constraints, and gives its
         results on `mesh` itself.
         """
+        as_result = list if self.is_flat else self.traced.results.unflatten
 
         def planned(*args: Any, **kwargs: Any) -> Any:
             # The user's strict modes have had their say. The rules' own code is not strict.
             with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
                 results = self.annotated(*jax.tree.leaves((args, kwargs)))
-            return self.traced.results.unflatten(results)
+            return as_result(results)
 
         planned.__name__ = self.name
-        view = auto_view(mesh)
-        target = view if self.gives_auto_results else mesh
-        outs = [sharding_on(target, spec, array) for array, spec in self.results]
+        outs = self.out_shardings(auto_view(mesh) if self.gives_auto_results else mesh)
         jitted = jax.jit(
             planned,
-            out_shardings=self.traced.results.unflatten(outs),
-            donate_argnums=self.donate_argnums,
+            out_shardings=as_result(outs),
+            donate_argnums=self.donated if self.is_flat else self.donate_argnums,
             donate_argnames=self.donate_argnames,
             keep_unused=True,
         )
-        arrays = [stand_in(array, view, spec) for array, spec in self.arguments]
-        args, kwargs = self.signature.tree.unflatten(arrays)
+        arrays = self._stand_ins(mesh)
+        args, kwargs = (arrays, {}) if self.is_flat else self.signature.tree.unflatten(arrays)
         return jitted, args, kwargs
 
     @cached_property

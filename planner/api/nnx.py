@@ -82,7 +82,8 @@ class _PlannedNnx(Planned):
         return (result, states), (returned, passed_back, made, new_graphdef)
 
     def _out_shardings(self) -> Any:
-        return self._options.out_shardings, None
+        given = self._options.out_shardings
+        return None if given is None else (given, None)
 
     def _put_together(self, args: Any, kwargs: Any, result: Any, aside: Any) -> Any:
         (result, states), (returned, passed_back, made, graphdef) = result, aside

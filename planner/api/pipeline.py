@@ -20,7 +20,6 @@ from planner.api.signature import (
     Place,
     Signature,
     dynamic_positions,
-    result_places,
 )
 from planner.api.state import state_pairs
 from planner.api.target import Target
@@ -82,7 +81,7 @@ class Pipeline:
         annotations = not any(isinstance(each, IgnoreAnnotations) for each in options.constraints)
         graph = build_graph(job.traced.jaxpr, annotations=annotations)
         self.notes = _inspect(graph, target)
-        self.results = result_places(job.traced.results)
+        self.results = job.traced.places
         self.state = dict(state_pairs(graph, job.places, self.results))
         program = build_program(graph, through_loops=optimization.DEFERRED_REDUCTION in used)
         self.graph = program.graph
@@ -233,6 +232,7 @@ class Pipeline:
             list(zip(results, outs, strict=True)),
             tuple(n for n, position in enumerate(positions) if donated.has(position, count)),
             tuple(sorted(donated.names)),
+            tuple(n for n, place in enumerate(job.places) if place.donated),
         )
         notes = list(self.notes)
         if outcome.timed_out:

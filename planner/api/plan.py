@@ -46,9 +46,7 @@ class Plan:
     @property
     def out_shardings(self) -> Any:
         """A pytree of `NamedSharding` like the result."""
-        results = self._executable.results
-        shardings = [sharding_on(self.mesh, spec, array) for array, spec in results]
-        return self._executable.traced.results.unflatten(shardings)
+        return self._executable.traced.results.unflatten(self._executable.out_shardings(self.mesh))
 
     @property
     def seconds(self) -> float:

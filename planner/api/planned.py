@@ -150,13 +150,11 @@ class Planned:
             dispatch = self._dispatches[key] = self._dispatch(leaves, tree, statics, extra)
         plan, moves = dispatch
         if moves:
-            dynamic = tree.unflatten(self._move(leaves, plan, moves))
-        result = plan._executable.compiled(*dynamic[0], **dynamic[1])
+            leaves = self._move(leaves, plan, moves)
+        result = plan._executable.run(leaves, None if moves else dynamic)
         depth = self._target.compiler.queue_depth
         if depth and next(self._calls) % depth == 0:
             jax.block_until_ready(jax.tree.leaves(result)[:1])
-        if plan._executable.gives_auto_results:
-            result = jax.device_put(result, plan.out_shardings)
         return self._put_together(args, kwargs, result, plan._executable.traced.aside)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -230,7 +228,7 @@ class Planned:
         for plan in self._plans[signature]:
             if _serves(plan, typed):
                 return plan
-        job = self._job(signature, given, typed)
+        job = self._job(signature, tree.unflatten(leaves), given, typed)
         with Progress(self._options.name) as progress:
             self._plans[signature].append(Pipeline(job, progress).plan())
         return self._plans[signature][-1]
@@ -248,7 +246,7 @@ class Planned:
         for number, (leaf, entry) in enumerate(zip(leaves, given, strict=True)):
             array = signatures.abstract(leaf)
             if array is None:
-                place = signatures.argument_places(options, tree, statics)[number]
+                place = signatures.argument_places(options, tree.unflatten(leaves), statics)[number]
                 raise signatures.not_an_array(place.path, leaf)
             if isinstance(entry, NamedSharding):
                 array = array._replace(host=entry.memory_kind == HOST)
@@ -268,11 +266,11 @@ class Planned:
                 specs.append(None if isinstance(leaf, jax.ShapeDtypeStruct) else PartitionSpec())
         return specs
 
-    def _job(self, signature: Signature, given: list[Any], typed: list[Any]) -> Job:
+    def _job(self, signature: Signature, dynamic: Any, given: list[Any], typed: list[Any]) -> Job:
         mesh = self._target.mesh
         body = functools.partial(self._run, statics=signature.statics, extra=signature.extra)
         traced = trace(body, signature, mesh, typed)
-        places = signatures.argument_places(self._options, signature.tree, signature.statics)
+        places = signatures.argument_places(self._options, dynamic, signature.statics)
         outs = shardings.leaf_shardings(
             "out_shardings", self._out_shardings(), traced.results, mesh
         )

@@ -14,6 +14,8 @@ def leaf_shardings(
     name: str, prefix: Any, tree: PyTreeDef, mesh: Mesh | AbstractMesh
 ) -> list[NamedSharding | PartitionSpec | None]:
     """One entry for each leaf of `tree`. `None` leaves it to the search."""
+    if prefix is None:
+        return [None] * tree.num_leaves
     entries, structure = flatten(prefix, is_leaf=lambda entry: entry is None)
     try:
         parts = structure.flatten_up_to(tree.unflatten(range(tree.num_leaves)))

@@ -96,9 +96,8 @@ def _key(entry: Any) -> str:
     return jax.tree_util.keystr((entry,), simple=True)
 
 
-def _key_paths(tree: PyTreeDef) -> list[Any]:
-    stand_ins = tree.unflatten(range(tree.num_leaves))
-    return [keys for keys, _ in jax.tree.flatten_with_path(stand_ins)[0]]
+def _key_paths(tree: Any) -> list[Any]:
+    return [keys for keys, _ in jax.tree.flatten_with_path(tree)[0]]
 
 
 def dynamic_positions(tree: PyTreeDef, statics: Statics) -> list[int]:
@@ -108,11 +107,12 @@ def dynamic_positions(tree: PyTreeDef, statics: Statics) -> list[int]:
     return [position for position in range(count) if position not in taken]
 
 
-def argument_places(options: Options, tree: PyTreeDef, statics: Statics) -> list[Place]:
-    positions = dynamic_positions(tree, statics)
+def argument_places(options: Options, dynamic: Any, statics: Statics) -> list[Place]:
+    """For each leaf of the dynamic `(args, kwargs)`."""
+    positions = dynamic_positions(jax.tree.structure(dynamic), statics)
     count = len(positions) + len(statics.positional)
     places = []
-    for side, first, *keys in _key_paths(tree):
+    for side, first, *keys in _key_paths(dynamic):
         if side.idx == 0:
             position = positions[first.idx]
             name, donated = options.parameter(position), options.donated.has(position, count)
@@ -122,8 +122,8 @@ def argument_places(options: Options, tree: PyTreeDef, statics: Statics) -> list
     return places
 
 
-def result_places(tree: PyTreeDef) -> list[Place]:
-    return [Place(("result", *map(_key, keys))) for keys in _key_paths(tree)]
+def result_places(result: Any) -> list[Place]:
+    return [Place(("result", *map(_key, keys))) for keys in _key_paths(result)]
 
 
 def abstract(leaf: Any) -> Abstract | None:

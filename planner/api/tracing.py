@@ -11,7 +11,14 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jax.tree_util import PyTreeDef
 
 from planner import compat
-from planner.api.signature import HOST, Abstract, Signature, under_transformation
+from planner.api.signature import (
+    HOST,
+    Abstract,
+    Place,
+    Signature,
+    result_places,
+    under_transformation,
+)
 from planner.errors import PlannerError
 
 Body = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, Any]]
@@ -22,6 +29,8 @@ Body = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, Any]]
 class Traced:
     jaxpr: Any
     results: PyTreeDef
+    places: Sequence[Place]
+    """Of the results."""
     aside: Any
     mesh: Mesh | AbstractMesh
     """The user's mesh or its Auto view, whichever the function traced under."""
@@ -102,7 +111,7 @@ def _trace(
     def flat(*leaves: Any) -> list[Any]:
         result, aside = body(*signature.tree.unflatten(leaves))
         outputs, tree = jax.tree.flatten(result)
-        kept[:] = [tree, aside]
+        kept[:] = [tree, result_places(result), aside]
         if mesh.explicit_axes and any(jax.typeof(x).sharding.spec.unreduced for x in outputs):
             raise PlannerError(
                 "The function returns an unreduced array, and a plan reduces every result. Reduce "
@@ -113,4 +122,4 @@ def _trace(
     arrays = [stand_in(a, mesh, spec) for a, spec in zip(signature.arrays, specs, strict=True)]
     with under(mesh):
         jaxpr = compat.low_level(jax.make_jaxpr(flat)(*arrays), arrays)
-    return Traced(jaxpr, kept[0], kept[1], mesh, specs)
+    return Traced(jaxpr, kept[0], kept[1], kept[2], mesh, specs)

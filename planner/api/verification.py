@@ -89,8 +89,7 @@ def _differences(executable: Executable, paths: Sequence[str], call: Any) -> lis
     with under(traced.mesh):
         expected = jax.jit(jaxpr_as_fun(traced.jaxpr))(*copies(traced.mesh, traced.specs))
     placed = copies(mesh, [spec for _, spec in executable.arguments])
-    args, kwargs = executable.signature.tree.unflatten(placed)
-    results = jax.tree.leaves(executable.compiled(*args, **kwargs))
+    results = jax.tree.leaves(executable.run(placed))
     # Rounding in the coarsest type that the program computes in reaches every result.
     dtypes = {kind.dtype for kind in executable.annotated.schedule.structure.program.graph.types}
     inexact = [

@@ -1,5 +1,6 @@
 """Calling a planned function: arguments of every kind, state, and what is planned only once."""
 
+import dataclasses
 import functools
 import warnings
 
@@ -179,10 +180,12 @@ def test_odd_meshes(sizes):
 
 def test_a_long_loop_that_never_waits_does_not_deadlock():
     step = search(sgd, mesh_of(2, 4), donate_argnums=0, in_shardings=(P(), P(("x", "y"))))
-    state, expected = fresh_state(), fresh_state()
+    state, expected, reference = fresh_state(), fresh_state(), jax.jit(sgd)
     for _ in range(300):
-        state, loss = step(state, X)
-    assert loss < 1e-3 * sgd(expected, X)[1]
+        state, _ = step(state, X)
+    for _ in range(300):
+        expected, _ = reference(expected, X)
+    assert_same(state, expected, 1e-3)
 
 
 def test_edits_that_lose_nothing_are_allowed():
@@ -214,6 +217,21 @@ def test_strict_promotion_and_disabled_jit():
         check(lambda w, rows: w[rows], W, rows, in_shardings=(P("y"), None), out_shardings=P())
     with jax.disable_jit():
         assert search(lambda x: float(x.max()), mesh_of(8))(X) == X.max()
+
+
+def test_a_pytree_class_whose_constructor_needs_arrays():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Checked:
+        w: jax.Array
+
+        def __post_init__(self):
+            self.w = jnp.asarray(self.w)
+
+    step = search(lambda s, *, x: Checked(s.w + x.T @ x), mesh_of(2, 4), donate_argnums=0)
+    first = step(Checked(W[:, :8]), x=X)
+    assert_same(step(first, x=X), Checked(W[:, :8] + 2 * X.T @ X))
+    assert first.w.is_deleted()
 
 
 def test_as_a_method():

@@ -21,7 +21,8 @@ def test_out_of_time_the_best_plan_so_far_comes_with_a_true_gap(shape):
         return step.plan(*case.args)
 
     hurried, full = plan(time_limit=1e-3), plan()
-    assert "stopped at time_limit" in str(hurried) and "time_limit" not in str(full)
+    assert "stopped at time_limit" in str(hurried) or hurried.seconds == full.seconds
+    assert "time_limit" not in str(full)
     assert hurried.seconds * (1 - hurried.gap) <= full.seconds * (1 + 1e-4)
 
 

@@ -113,6 +113,7 @@ def test_time_does_not_depend_on_having_the_devices():
     assert planned(abstract_mesh(2, 4), profile=profile).seconds == planned(profile=profile).seconds
 
 
+@pytest.mark.slow
 def test_every_process_finds_the_same_plan():
     script = (
         "import planner; from benchmarks.models import mlp; from tests.helpers import *;"
