@@ -72,10 +72,11 @@ def test_three_steps_match_one_device(name, changes, shape, tolerance):
     assert "no rule" not in str(plan)
 
 
+@slow
 def test_nnx_step_as_its_users_write_it():
     config = nnx_transformer.Config(layers=1)
     model, optimizer, batch = nnx_transformer.create(config)
-    other, other_optimizer = nnx.clone((model, optimizer))
+    other, other_optimizer = jax.tree.map(jax.numpy.copy, (model, optimizer))
     start = jax.tree.map(jax.numpy.copy, nnx.state((model, optimizer)))
     step = planner.nnx_search(
         nnx_transformer.train_step, mesh_of(8), donate_argnums=(0, 1), profile=EAGER
