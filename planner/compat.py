@@ -32,6 +32,10 @@ _ONE_MESH = (
 )
 
 
+config: Any = jax.config
+"""JAX's settings, whose attributes older versions do not declare."""
+
+
 def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants, whether or not this version keeps them in a `ClosedJaxpr`."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))

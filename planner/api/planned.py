@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from planner import compat
 from planner.api import options as checks
 from planner.api import shardings
 from planner.api import signature as signatures
@@ -139,7 +140,7 @@ class Planned:
         return self._plan(*flatten(dynamic), statics, extra)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if jax.config.jax_disable_jit:
+        if compat.config.jax_disable_jit:
             return self._fn(*args, **kwargs)
         args, kwargs, statics = signatures.split_statics(self._options, args, kwargs)
         dynamic, extra = self._take_apart(args, kwargs)
