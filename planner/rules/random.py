@@ -1,7 +1,6 @@
 """Random numbers. A split must give the very bits that one device would draw."""
 
-import jax
-
+from planner import compat
 from planner.rules.einsum import WHOLE, Call, Einsum, Factors, Work, on_blocks, replicated, whole
 from planner.rules.elementwise import bitcast, elementwise
 
@@ -18,7 +17,7 @@ def draw(call: Call) -> Einsum:
     if not _counter_based(call):
         return replicated(call)
     factors, keys, shape = Factors(), len(call.operands[0].shape), call.results[0].shape
-    by_position = call.name == "random_bits" and jax.config.jax_threefry_partitionable
+    by_position = call.name == "random_bits" and compat.config.jax_threefry_partitionable
     dims = factors.each(shape, () if by_position else range(keys, len(shape)))
     return factors.rule([dims[:keys]], [dims] * len(call.results), work=Work.REDUCE)
 
