@@ -9,7 +9,7 @@ from typing import Any
 from planner.solver import solve
 from planner.solver.iopddl import read_instance
 
-_RESERVE_SECONDS = 2.0
+_RESERVE_SECONDS = 6.0
 """A tenth of the limit, up to this much, is kept for starting up and for the final checks."""
 
 
