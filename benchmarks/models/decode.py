@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from benchmarks.models import llama
 from benchmarks.models.case import Case, PyTree, make_args
+from benchmarks.models.hints import hint
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,14 @@ def prefill(
 
     def layer_fn(x: jax.Array, scanned: tuple[PyTree, PyTree]) -> tuple[jax.Array, PyTree]:
         layer, cache = scanned
+        x = hint(x, llama.RESIDUAL)
         normed = llama.rms_norm(x, layer["attention_norm"])
         q, k, v = llama.project_qkv(layer["attention"], normed, positions, config.model)
         keys = jax.lax.dynamic_update_slice(cache["keys"], k, (0, start, 0, 0))
         values = jax.lax.dynamic_update_slice(cache["values"], v, (0, start, 0, 0))
-        x = x + llama.linear(llama.attend(q, keys, values, positions), layer["attention"]["out"])
+        keys, values = (hint(each, "cache_batch _ cache_heads _") for each in (keys, values))
+        attended = llama.attend(q, keys, values, positions)
+        x = x + hint(llama.linear(attended, layer["attention"]["out"]), llama.RESIDUAL)
         x = x + llama.swiglu(layer["mlp"], llama.rms_norm(x, layer["mlp_norm"]))
         return x, {"keys": keys, "values": values}
 

@@ -13,6 +13,10 @@ import optax
 
 from benchmarks.models import training
 from benchmarks.models.case import Case, PyTree, make_args
+from benchmarks.models.hints import hint
+
+RESIDUAL = "batch length residual"
+BLOCK_INPUT = "batch _ features"
 
 
 @dataclass(frozen=True)
@@ -152,10 +156,12 @@ def rope(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
 def project_qkv(
     params: PyTree, x: jax.Array, positions: jax.Array, config: Config
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    q, k, v = (
-        linear(x, params[name]).reshape(*x.shape[:2], -1, config.head_dim)
-        for name in ("query", "key", "value")
-    )
+    def by_head(name: str) -> jax.Array:
+        y = hint(linear(x, params[name]), "batch _ heads", "cache_batch _ cache_heads")
+        return y.reshape(*x.shape[:2], -1, config.head_dim)
+
+    x = hint(x, RESIDUAL, BLOCK_INPUT)
+    q, k, v = map(by_head, ("query", "key", "value"))
     return rope(q, positions, config.rope_theta), rope(k, positions, config.rope_theta), v
 
 
@@ -169,27 +175,38 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array) -> ja
     scores = jnp.einsum("bskgd,btkd->bkgst", q, k, preferred_element_type=jnp.float32)
     visible = jnp.arange(k.shape[1]) <= positions[:, None]
     weights = jax.nn.softmax(jnp.where(visible, scores * head_dim**-0.5, -1e30))
-    return jnp.einsum("bkgst,btkd->bskgd", weights.astype(v.dtype), v).reshape(batch, length, -1)
+    y = jnp.einsum("bkgst,btkd->bskgd", weights.astype(v.dtype), v).reshape(batch, length, -1)
+    return hint(y, "cache_batch _ cache_heads", "batch _ heads")
 
 
 def attention(params: PyTree, x: jax.Array, config: Config) -> jax.Array:
     positions = jnp.arange(x.shape[1])
     q, k, v = project_qkv(params, x, positions, config)
-    return linear(attend(q, k, v, positions), params["out"])
+    return hint(linear(attend(q, k, v, positions), params["out"]), RESIDUAL)
 
 
 def swiglu(
-    params: PyTree, x: jax.Array, matmul: Callable[[jax.Array, jax.Array], jax.Array] = linear
+    params: PyTree,
+    x: jax.Array,
+    matmul: Callable[[jax.Array, jax.Array], jax.Array] = linear,
+    names: tuple[str, str, str] = (BLOCK_INPUT, "batch _ hidden", RESIDUAL),
 ) -> jax.Array:
-    return matmul(jax.nn.silu(matmul(x, params["gate"])) * matmul(x, params["up"]), params["down"])
+    """`names` are those of the dimensions of the input, the hidden layer and the output."""
+    x = hint(x, names[2], names[0])
+    gate = jax.nn.silu(hint(matmul(x, params["gate"]), names[1]))
+    hidden = hint(gate * hint(matmul(x, params["up"]), names[1]), names[1])
+    return hint(matmul(hidden, params["down"]), names[2])
 
 
 def embed(params: PyTree, tokens: jax.Array, config: Config) -> jax.Array:
-    return params["embed"][tokens].astype(config.dtype)
+    rows = params["embed"][hint(tokens, "lookups _")].astype(config.dtype)
+    return hint(rows, "lookups _ columns", "batch _ columns", RESIDUAL)
 
 
 def unembed(params: PyTree, x: jax.Array) -> jax.Array:
-    return linear(rms_norm(x, params["final_norm"]), params["unembed"]).astype(jnp.float32)
+    between = " _" * (x.ndim - 2)
+    x = hint(rms_norm(x, params["final_norm"]), f"batch{between} features")
+    return hint(linear(x, params["unembed"]), f"batch{between} vocab").astype(jnp.float32)
 
 
 def apply_layers(
@@ -207,6 +224,7 @@ def apply_layers(
 
 def forward(params: PyTree, tokens: jax.Array, config: Config) -> jax.Array:
     def layer_fn(layer: PyTree, x: jax.Array) -> jax.Array:
+        x = hint(x, RESIDUAL)
         x = x + attention(layer["attention"], rms_norm(x, layer["attention_norm"]), config)
         return x + swiglu(layer["mlp"], rms_norm(x, layer["mlp_norm"]))
 

@@ -10,6 +10,7 @@ import optax
 
 from benchmarks.models import llama, training
 from benchmarks.models.case import Case, PyTree
+from benchmarks.models.hints import hint
 from benchmarks.models.llama import init_kernel, linear, rms_norm, rope, swiglu
 
 
@@ -173,8 +174,11 @@ def experts_with_capacity(
     def matmul(x: jax.Array, kernels: jax.Array) -> jax.Array:
         return jnp.einsum("egci,eio->egco", x, kernels.astype(x.dtype))
 
-    outputs = swiglu(params, jnp.einsum("gsec,gsd->egcd", dispatch, tokens), matmul)
-    return jnp.einsum("gsec,egcd->gsd", combine, outputs).reshape(x.shape)
+    by_group, by_expert = "_ batch _ _", "experts groups _ _"
+    inputs = hint(jnp.einsum("gsec,gsd->egcd", dispatch, tokens), by_group)
+    outputs = swiglu(params, inputs, matmul, (by_expert, "experts groups _ hidden", by_expert))
+    y = jnp.einsum("gsec,egcd->gsd", combine, hint(outputs, by_group))
+    return hint(y.reshape(x.shape), llama.RESIDUAL)
 
 
 def experts_dropless(
@@ -187,14 +191,16 @@ def experts_dropless(
     def matmul(x: jax.Array, kernels: jax.Array) -> jax.Array:
         return jax.lax.ragged_dot(x, kernels.astype(x.dtype), group_sizes)
 
-    outputs = swiglu(params, x.reshape(-1, config.width)[order // config.top_k], matmul)
+    names = ("batch _", "batch hidden", "batch _")
+    outputs = swiglu(params, x.reshape(-1, config.width)[order // config.top_k], matmul, names)
     outputs = outputs[jnp.argsort(order)].reshape(*choices.shape, config.width)
     return jnp.einsum("bskd,bsk->bsd", outputs, gates.astype(x.dtype))
 
 
 def mixture(params: PyTree, x: jax.Array, config: Config) -> tuple[jax.Array, jax.Array]:
     """The experts' output, and a balance loss that is 1 when they are used evenly."""
-    probabilities = jax.nn.softmax(x.astype(jnp.float32) @ params["router"])
+    x = hint(x, llama.BLOCK_INPUT)
+    probabilities = jax.nn.softmax(hint(x.astype(jnp.float32) @ params["router"], "batch _ _"))
     gates, choices = jax.lax.top_k(probabilities, config.top_k)
     if config.top_k > 1:  # A lone gate would become 1, and pass no gradient to the router.
         gates = gates / gates.sum(axis=-1, keepdims=True)
@@ -212,6 +218,7 @@ def forward(params: PyTree, tokens: jax.Array, config: Config) -> tuple[jax.Arra
     """The logits, and the balance loss summed over the layers."""
 
     def add_attention(layer: PyTree, x: jax.Array) -> jax.Array:
+        x = hint(x, llama.RESIDUAL)
         normed = rms_norm(x, layer["attention_norm"])
         if config.latent:
             return x + latent_attention(layer["attention"], normed, config, config.latent)

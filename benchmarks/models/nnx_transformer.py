@@ -4,6 +4,7 @@
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from flax import nnx
 
 from benchmarks.models import training
 from benchmarks.models.case import Case, PyTree, make_args
+from benchmarks.models.hints import hint
+from benchmarks.models.llama import BLOCK_INPUT, RESIDUAL
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class Config:
     seed: int = 0
 
 
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
+    names = "batch _ heads _"
+    query, key, value = (hint(each, names) for each in (query, key, value))
+    return hint(nnx.dot_product_attention(query, key, value, **options), names)
+
+
 class Block(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         self.attention_norm = nnx.LayerNorm(config.width, rngs=rngs)
@@ -39,6 +48,7 @@ class Block(nnx.Module):
             broadcast_dropout=False,
             deterministic=False,
             decode=False,
+            attention_fn=attend,
             # The keys' bias has no true gradient, so Adam would train it on rounding errors.
             use_bias=False,
             rngs=rngs,
@@ -49,8 +59,11 @@ class Block(nnx.Module):
         self.dropout = nnx.Dropout(config.dropout, rngs=rngs)
 
     def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
-        x = x + self.dropout(self.attention(self.attention_norm(x), mask=mask))
-        return x + self.dropout(self.down(nnx.gelu(self.up(self.mlp_norm(x)))))
+        y = hint(self.attention_norm(x), RESIDUAL, BLOCK_INPUT)
+        x = hint(x + self.dropout(hint(self.attention(y, mask=mask), RESIDUAL)), RESIDUAL)
+        y = hint(self.mlp_norm(x), RESIDUAL, BLOCK_INPUT)
+        y = hint(nnx.gelu(hint(self.up(y), "batch _ hidden")), "batch _ hidden")
+        return hint(x + self.dropout(hint(self.down(y), RESIDUAL)), RESIDUAL)
 
 
 class Transformer(nnx.Module):
@@ -61,11 +74,13 @@ class Transformer(nnx.Module):
         self.final_norm = nnx.LayerNorm(config.width, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = self.embed(tokens) + self.positions(jnp.arange(tokens.shape[1]))
+        x = hint(self.embed(hint(tokens, "lookups _")), "lookups _ embed", "batch _ _", RESIDUAL)
+        x = x + self.positions(jnp.arange(tokens.shape[1]))
         mask = nnx.make_causal_mask(tokens)
         for block in self.blocks:
             x = block(x, mask)
-        return self.embed.attend(self.final_norm(x))
+        x = hint(self.final_norm(x), RESIDUAL, BLOCK_INPUT)
+        return hint(self.embed.attend(x), "batch _ vocab")
 
 
 def create(config: Config = Config()) -> tuple[Transformer, nnx.Optimizer, PyTree]:

@@ -10,6 +10,9 @@ from flax import linen as nn
 from flax.training import train_state
 
 from benchmarks.models.case import Case, PyTree, make_args
+from benchmarks.models.hints import hint
+
+WHOLE, SPLIT = "batch _ _ _", "batch _ _ hidden"
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,11 @@ class Block(nn.Module):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         conv = partial(nn.Conv, self.channels, use_bias=False)
         norm = partial(nn.BatchNorm, use_running_average=not train, momentum=0.9)
-        y = nn.relu(norm()(conv((3, 3), self.stride)(x)))
-        y = norm()(conv((3, 3))(y))
+        y = hint(nn.relu(norm()(hint(conv((3, 3), self.stride)(x), SPLIT))), SPLIT)
+        y = norm()(hint(conv((3, 3))(y), WHOLE))
         if x.shape != y.shape:
-            x = norm()(conv((1, 1), self.stride)(x))
-        return nn.relu(x + y)
+            x = norm()(hint(conv((1, 1), self.stride)(x), WHOLE))
+        return hint(nn.relu(x + y), WHOLE)
 
 
 class ResNet(nn.Module):
@@ -50,13 +53,13 @@ class ResNet(nn.Module):
     @nn.compact
     def __call__(self, images: jax.Array, train: bool) -> jax.Array:
         x = nn.Conv(self.config.channels, (7, 7), strides=2, padding=3, use_bias=False)(images)
-        x = nn.relu(nn.BatchNorm(use_running_average=not train, momentum=0.9)(x))
-        x = nn.max_pool(x, (3, 3), strides=(2, 2), padding="SAME")
+        x = nn.relu(nn.BatchNorm(use_running_average=not train, momentum=0.9)(hint(x, WHOLE)))
+        x = hint(nn.max_pool(x, (3, 3), strides=(2, 2), padding="SAME"), WHOLE)
         for stage, blocks in enumerate(self.config.stages):
             for index in range(blocks):
                 stride = 2 if stage > 0 and index == 0 else 1
                 x = Block(self.config.channels * 2**stage, stride)(x, train)
-        return nn.Dense(self.config.classes)(x.mean(axis=(1, 2)))
+        return hint(nn.Dense(self.config.classes)(hint(x.mean(axis=(1, 2)), "batch _")), "batch _")
 
 
 def train_step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, jax.Array]]:

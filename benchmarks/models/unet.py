@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import optax
 
 from benchmarks.models.case import Case, PyTree, make_args
+from benchmarks.models.hints import axes_of, hint
 
 OPTIMIZER = optax.adamw(1e-3)
+WHOLE, SPLIT = "_ _ _", "hidden _ _"
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,8 @@ class DoubleConv(eqx.Module):
         self.activation = jax.nn.silu
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        for conv, norm in zip(self.convs, self.norms, strict=True):
-            x = self.activation(norm(conv(x)))
+        for conv, norm, names in zip(self.convs, self.norms, (SPLIT, WHOLE), strict=True):
+            x = hint(self.activation(norm(hint(conv(x), names))), names)
         return x
 
 
@@ -57,7 +59,7 @@ class Up(eqx.Module):
         self.block = DoubleConv(2 * outputs, outputs, groups, key=block_key)
 
     def __call__(self, x: jax.Array, skip: jax.Array) -> jax.Array:
-        return self.block(jnp.concatenate([skip, self.upsample(x)]))
+        return self.block(hint(jnp.concatenate([skip, hint(self.upsample(x), WHOLE)]), WHOLE))
 
 
 class UNet(eqx.Module):
@@ -82,11 +84,11 @@ class UNet(eqx.Module):
         x, skips = image, []
         for down in self.downs[:-1]:
             skips.append(down(x))
-            x = self.pool(skips[-1])
+            x = hint(self.pool(skips[-1]), WHOLE)
         x = self.downs[-1](x)
         for up in self.ups:
             x = up(x, skips.pop())
-        return self.head(x)
+        return hint(self.head(x), WHOLE)
 
 
 def create(config: Config = Config()) -> tuple[UNet, optax.OptState, PyTree]:
@@ -101,7 +103,7 @@ def create(config: Config = Config()) -> tuple[UNet, optax.OptState, PyTree]:
 
 
 def loss_fn(model: UNet, batch: PyTree) -> jax.Array:
-    predicted = jax.vmap(model)(batch["images"] + batch["noise"])
+    predicted = jax.vmap(model, spmd_axis_name=axes_of("batch"))(batch["images"] + batch["noise"])
     return jnp.mean((predicted - batch["noise"]) ** 2)
 
 
