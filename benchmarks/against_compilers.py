@@ -29,9 +29,10 @@ TARGETS: dict[str, tuple[str, dict[str, Any]]] = {
     "cuda": ("h100-sxm", {"num_hosts": 1}),
     "tpu": ("tpu-v5e", {"topology": "2x4"}),
 }
-# On real links, models small enough to compile quickly are best left whole. Faster links make them
-# worth splitting, as large ones are. The compilers never see these figures.
-SPEED_UP = 30
+# Models small enough to compile quickly are best left whole. A large model has more arithmetic for
+# each byte, and more bytes for each latency, so the profiles get slower matmuls and shorter
+# latencies by this factor. The compilers never see these figures.
+SCALE = 30
 
 
 class Entry(NamedTuple):
@@ -80,14 +81,15 @@ CASES = {
 def cluster(target: str) -> planner.Cluster:
     name, sizes = TARGETS[target]
     profile = planner.Profile.load(name)
-    links = tuple(
-        dataclasses.replace(
-            link, latency=link.latency / SPEED_UP**2, bandwidth=link.bandwidth * SPEED_UP
-        )
-        for link in profile.links
+    scaled = dataclasses.replace(
+        profile,
+        flops={dtype: rate / SCALE for dtype, rate in profile.flops.items()},
+        links=tuple(
+            dataclasses.replace(link, latency=link.latency / SCALE) for link in profile.links
+        ),
+        extra={**profile.extra, "launch_seconds": 0.0},
     )
-    extra = {**profile.extra, "launch_seconds": 0.0}
-    return planner.Cluster(dataclasses.replace(profile, links=links, extra=extra), **sizes)
+    return planner.Cluster(scaled, **sizes)
 
 
 def plan_for(target: str, name: str) -> planner.Plan:

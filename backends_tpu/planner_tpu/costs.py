@@ -52,6 +52,9 @@ class TpuCostModel(CostModel):
         """The matrix unit rounds float32 to bfloat16, and the compiler does so before sending."""
         return jnp.dtype(jnp.bfloat16) if dtype == jnp.float32 else dtype
 
+    def vector_tile(self) -> int:
+        return _LANES
+
     def legs(self, collective: Collective) -> tuple[Collective, ...]:
         """A gather or a sum that reaches within and across slices sends only shards across."""
         if collective.kind == "reduce_scatter":

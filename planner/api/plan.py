@@ -13,6 +13,7 @@ from planner.api.verification import Verification, verify
 from planner.formulation.rounds import Outcome
 from planner.graph.ir import Role
 from planner.hardware.collectives import Collective
+from planner.report import text
 from planner.report.summary import Array, Summary, render
 
 
@@ -80,7 +81,7 @@ class Plan:
             op = graph.ops[index]
             if op.role is Role.SINK and not op.scope and graph.producers[op.operands[0]] >= 0:
                 op = graph.ops[graph.producers[op.operands[0]]]
-            found.append(Collective(step.kind, step.axes, step.nbytes, trips, op.source()))
+            found.append(Collective(step.collective, step.axes, step.nbytes, trips, op.source()))
         return tuple(found)
 
     def lower(self) -> jax.stages.Lowered:
@@ -136,8 +137,7 @@ class Plan:
         executable, count = self._executable, len(self._executable.arguments)
         leaves = zip(self._paths, (*executable.arguments, *executable.results), strict=True)
         arrays = [
-            Array(path, f"{a.dtype}{list(a.shape)}", f"P({', '.join(map(repr, spec))})")
-            for path, (a, spec) in leaves
+            Array(path, f"{a.dtype}{list(a.shape)}", text.spec(spec)) for path, (a, spec) in leaves
         ]
         replacing = set(self._state.values())
         target = executable.target

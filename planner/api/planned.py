@@ -16,9 +16,10 @@ from planner import compat
 from planner.api import options as checks
 from planner.api import shardings
 from planner.api import signature as signatures
+from planner.api.job import Job
 from planner.api.mutation import Watch
 from planner.api.options import Options
-from planner.api.pipeline import Job, Pipeline
+from planner.api.pipeline import Pipeline
 from planner.api.plan import Plan
 from planner.api.signature import HOST, Place, Signature, Statics, flatten
 from planner.api.target import Target, resolve

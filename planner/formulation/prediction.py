@@ -1,10 +1,9 @@
 """Adds up a schedule: its time, its collectives and its peak memory, on one device."""
 
-import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from planner.formulation.lifetimes import Storage
+from planner.formulation.memory import Memory, held_memory
 from planner.formulation.schedule import Schedule
 from planner.formulation.tables import Tables
 from planner.graph.ir import Role
@@ -26,10 +25,12 @@ class Prediction:
     compute_seconds: float
     communication_seconds: float
     """What no compute hides."""
-    peak_bytes: int
-    hoisted_bytes: int
-    """What the gathers that a compiler might do early would add."""
+    memory: Memory
     sent: tuple[Sent, ...]
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.memory.peak_bytes
 
     @property
     def seconds(self) -> float:
@@ -38,7 +39,7 @@ class Prediction:
 
 def predict(schedule: Schedule, tables: Tables) -> Prediction:
     compute, communication, sent = _time(schedule, tables)
-    return Prediction(compute, communication, *_memory(schedule, tables), tuple(sent))
+    return Prediction(compute, communication, held_memory(schedule, tables.sizes), tuple(sent))
 
 
 def _time(schedule: Schedule, tables: Tables) -> tuple[float, float, list[Sent]]:
@@ -80,42 +81,3 @@ def _time(schedule: Schedule, tables: Tables) -> tuple[float, float, list[Sent]]
                 communication[op.scope] += transfer.exposed
                 sent[op.scope].append(Sent(transfer.step, index, 1))
     return compute[0], communication[0], sent[0][::-1]
-
-
-def _memory(schedule: Schedule, tables: Tables) -> tuple[int, int]:
-    structure, slots = schedule.structure, schedule.slots
-    graph, lives = structure.program.graph, structure.lives
-    blocks = {layout: layout.blocks(tables.sizes) for layout in {slot.layout for slot in slots}}
-    sizes = [graph.types[value].nbytes // blocks[layout] for value, layout in slots]
-    starts: dict[int, int] = {}
-    ends = [0] * len(slots)
-    hoisted = 0
-    for index, action in enumerate(schedule.actions):
-        for transfer in action.transfers:
-            source, target = transfer.source, transfer.target
-            ends[source] = max(ends[source], index)
-            # A slice of something that is not in memory is fused as well.
-            if transfer.step.kind not in LOCAL or source in starts:
-                starts[target] = index
-            if sizes[target] > sizes[source]:
-                ends[target] = index + 1
-        if any(transfer.hoistable for transfer in action.transfers):
-            hoisted += max(sizes[transfer.target] for transfer in action.transfers)
-        if graph.ops[index].role is not Role.BARRIER:
-            for slot in action.operands:
-                ends[slot] = max(ends[slot], lives.until[index] + 1)
-        for slot in action.results:
-            storage = lives.storage[slots[slot].value]
-            if storage in (Storage.OWN, Storage.KEPT):
-                starts[slot] = lives.born[slots[slot].value]
-            if storage is Storage.KEPT:
-                ends[slot] = len(graph.ops) + 1
-            elif graph.ops[index].role is Role.SOURCE and graph.is_outer(graph.ops[index]):
-                ends[slot] = index  # a loop needs its carries even if nothing reads them after
-
-    changes = [0] * (len(graph.ops) + 2)
-    for slot, start in starts.items():
-        if start < ends[slot]:
-            changes[start] += sizes[slot]
-            changes[ends[slot]] -= sizes[slot]
-    return structure.constant_bytes + max(itertools.accumulate(changes)), hoisted

@@ -170,10 +170,11 @@ class _Scheduler:
                 self.gathers[value, layout] += 1
                 hoistable = hoistable or self.gathers[value, layout] > 1
                 break
-        window = terms.window
+        window, prices = terms.window, self.router.prices
+        hides = 1 - prices.model.hidden_share
         for step in route:
             target = at_hand[step.layout] = self.slot(value, step.layout)
-            hidden = min(window, step.seconds) * (step.kind in self.router.prices.overlapped)
+            hidden = min(window, hides * step.seconds) * (step.kind in prices.overlapped)
             self.pending.append(Transfer(source, target, step, step.seconds - hidden, hoistable))
             source, window, hoistable = target, window - hidden, False
         return source

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,11 @@ from planner.graph.ir import Graph, Phase, Role, Type
 from planner.hardware.costs import CostModel
 from planner.rules.einsum import Work
 
-_SMALL = 1e-4
-"""Copies of a value below this share of the memory limit are not worth a choice of their own."""
+_SMALL = 5e-5
+"""Copies of a value below this share of a device's part of all memory are not worth a choice."""
+_KNOWN = 100.0
+"""Sending a value that depends on no argument weighs this much. It is as good as always quicker to
+compute it where it is needed, and compilers fold or hoist such transfers in ways of their own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,10 +140,10 @@ def build_structure(
     last = [max([lives.until[user] for user, _ in uses], default=0) for uses in graph.uses]
     constants = {id(graph.constants[v]): graph.types[v] for v in graph.constants if graph.uses[v]}
     constant_bytes = sum(kind.nbytes for kind in constants.values() if kind.shape)
-    tight = 3 * _unsplit_peak(graph, lives, last) + constant_bytes > limit
-    flows = _Flows(
-        program, nodes, lives, slack, weights, costs, overlap, limit * _SMALL if tight else None
-    )
+    unsplit = _unsplit_peak(graph, lives, last)
+    tight = 3 * unsplit + constant_bytes > limit
+    large = _SMALL * unsplit / devices if tight else None
+    flows = _Flows(program, nodes, lives, slack, weights, costs, overlap, large)
     for value, producer in enumerate(graph.producers):
         if producer >= 0 and not graph.types[value].opaque:
             flows.add(value, last[value])
@@ -234,6 +237,16 @@ def _unsplit_peak(graph: Graph, lives: Lifetimes, last: Sequence[int]) -> int:
     return max(itertools.accumulate(changes))
 
 
+def _known(graph: Graph) -> list[bool]:
+    """By value: whether it is computed from constants alone."""
+    known = [not graph.types[value].shape for value in range(len(graph.types))]
+    for op in graph.ops:
+        free = op.role is Role.PRIMITIVE and all(known[value] for value in op.operands)
+        for value in op.results:
+            known[value] = free
+    return known
+
+
 class _Flows:
     """Decides for each value how it reaches its uses, and whose layout its memory follows."""
 
@@ -250,7 +263,7 @@ class _Flows:
     ) -> None:
         self.graph, self.rules, self.nodes, self.lives = program.graph, program.rules, nodes, lives
         self.slack, self.weights, self.overlap, self.large = slack, weights, overlap, large
-        self.costs = costs
+        self.costs, self.known = costs, _known(program.graph)
         self.links: list[Link] = []
         self.shares: list[Share] = []
         self.holds: list[Hold] = []
@@ -292,29 +305,47 @@ class _Flows:
     def terms(self, value: int, uses: Sequence[tuple[int, End]]) -> Terms:
         first = uses[0][0]
         weight = self.weights[self.graph.ops[first].scope]
+        if self.known[value]:
+            return Terms(weight * _KNOWN)
         kind, sent_as = self.graph.types[value], None
-        narrower = self.costs.matmul_dtype(kind.dtype)
-        whole = narrower != kind.dtype and not self.nodes.origins[value].view.partial
-        # An optimizer reads a weight where it lies, not the copy that the model's matmuls get.
-        readers = [user for user, _ in uses if self.graph.ops[user].phase is not Phase.PLAIN]
-        if whole and all(map(self.only_multiplies, readers or [user for user, _ in uses])):
+        if all(self.reads_narrow(value, user) for user, _ in uses):
+            narrower = self.costs.matmul_dtype(kind.dtype)
             sent_as = kind._replace(dtype=narrower, itemsize=narrower.itemsize)
         window = self.slack.windows.get((value, first))
         if window is None:
             return Terms(weight, sent_as=sent_as)
         return Terms(weight, window if self.overlap else 0.0, True, sent_as)
 
-    def only_multiplies(self, index: int) -> bool:
-        """Whether an operation is a matrix product of default precision, or a view for some."""
+    def reads_narrow(self, value: int, user: int) -> bool:
+        """Whether the compiler rounds a value before it sends it to this operation."""
+        dtype = self.graph.types[value].dtype
+        narrower = self.costs.matmul_dtype(dtype)
+        if narrower == dtype or self.nodes.origins[value].view.partial:
+            return False
+        return self.rounds(user, narrower)
+
+    def rounds(self, index: int, dtype: Any) -> bool:
+        """Whether an operation is a default-precision product or a cast, or only feeds such."""
         op, rule = self.graph.ops[index], self.rules[index]
-        reverses = op.role is Role.PRIMITIVE and op.eqn.primitive.name == "rev"
-        if op.results and (reverses or rule.work is Work.VIEW):
-            return all(self.only_multiplies(user) for user, _ in self.graph.uses[op.results[0]])
+        name = op.eqn.primitive.name if op.role is Role.PRIMITIVE else ""
+        if name == "convert_element_type":
+            return bool(self.graph.types[op.results[0]].dtype == dtype)
+        if op.results and (name in ("gather", "rev") or rule.work is Work.VIEW):
+            uses = self.graph.uses[op.results[0]]
+            return bool(uses) and all(self.rounds(user, dtype) for user, _ in uses)
         return bool(rule.flops) and op.eqn.params.get("precision", "none given") is None
 
     def share(self, value: int, outside: list[tuple[int, End]], counted: bool) -> None:
         groups: list[Group] = []
-        for _, run in itertools.groupby(outside, lambda use: counted and self.lives.phases[use[0]]):
+
+        def key(use: tuple[int, End]) -> tuple[int, bool]:
+            """An optimizer cannot read the rounded copy that the model's matmuls get."""
+            exact = self.graph.ops[use[0]].phase is Phase.PLAIN and rounded
+            return counted and self.lives.phases[use[0]], exact
+
+        model = [user for user, _ in outside if self.graph.ops[user].phase is not Phase.PLAIN]
+        rounded = bool(model) and all(self.reads_narrow(value, user) for user in model)
+        for (_, exact), run in itertools.groupby(outside, key):
             uses = list(run)
             heavy = any(self.rules[user].work in (Work.HEAVY, Work.VIEW) for user, _ in uses)
             group = Group(
@@ -323,7 +354,7 @@ class _Flows:
                 uses[0][0],
                 max(self.lives.until[user] for user, _ in uses) + 1,
                 self.terms(value, uses),
-                may_keep=bool(groups) and heavy,
+                may_keep=bool(groups) and heavy and not exact,
             )
             self.next_node += 1
             groups.append(group)

@@ -12,6 +12,9 @@ from planner.hardware.topology import Topology
 class CostModel:
     """The plain model: a roofline for compute, and rings for collectives."""
 
+    hidden_share = 0.5
+    """The share of its time that a collective still costs when it runs beside compute."""
+
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
 
@@ -48,6 +51,10 @@ class CostModel:
     def matmul_dtype(self, dtype: Any) -> Any:
         """The type that a value travels in when only default-precision matmuls read it."""
         return dtype
+
+    def vector_tile(self) -> int:
+        """A vector whose shards are no multiple of this length is gathered by an all-reduce."""
+        return 1
 
     def legs(self, collective: Collective) -> tuple[Collective, ...]:
         """The collectives that the compiled module holds for one, if the compiler splits it up."""

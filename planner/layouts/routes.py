@@ -1,5 +1,6 @@
 """The quickest way from one layout of a value to another."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,14 +10,13 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
 from planner.graph.ir import Type
+from planner.hardware.collectives import ALL_GATHER, ALL_REDUCE
 from planner.layouts.layout import Axes, Layout, Sizes
 from planner.layouts.prices import Prices
 from planner.layouts.steps import LOCAL, Move, step_graph
 
 _STEP_TOLL = 1e-9
 """Every step costs this share of the time to read the value, so that ties go to fewer steps."""
-_HIDDEN = 1e-4
-"""Hidden communication still costs this share of its time, so that ties go to less of it."""
 
 
 class Step(NamedTuple):
@@ -27,6 +27,12 @@ class Step(NamedTuple):
     layout: Layout
     nbytes: int
     seconds: float
+    summed: bool = False
+    """A gather that the compiler does by an all-reduce."""
+
+    @property
+    def collective(self) -> str:
+        return ALL_REDUCE if self.summed else self.kind
 
 
 class Column:
@@ -44,7 +50,7 @@ class _Map:
     """The layouts that divide one shape, with the price of each step between them."""
 
     def __init__(self, router: "Router", kind: Type, partial: bool, combined: bool) -> None:
-        sizes = router.sizes
+        self.sizes = sizes = router.sizes
         self.kind, self.prices, self.combined = kind, router.prices, combined
         self.kept = tuple(
             d for d, size in enumerate(kind.shape) if any(size % n == 0 for n in sizes.values())
@@ -72,11 +78,16 @@ class _Map:
         self.rows: dict[int, NDArray[np.float64]] = {}
         self.trees: dict[int, NDArray[np.int32]] = {}
 
-    def priced(self, move: Move) -> tuple[int, float]:
+    def priced(self, move: Move) -> tuple[int, float, bool]:
         if move.kind in LOCAL:
-            return 0, 0.0
-        nbytes = self.prices.nbytes(move.kind, self.kind.size // move.blocks, self.kind.dtype)
-        return nbytes, self.prices.seconds(move.kind, move.axes, nbytes, self.combined)
+            return 0, 0.0, False
+        size = self.kind.size // move.blocks
+        summed = move.kind == ALL_GATHER and self.kind.size in self.kind.shape
+        shard = size // math.prod(self.sizes[axis] for axis in move.axes)
+        summed = summed and shard % self.prices.model.vector_tile() != 0
+        kind = ALL_REDUCE if summed else move.kind
+        nbytes = self.prices.nbytes(kind, size, self.kind.dtype)
+        return nbytes, self.prices.seconds(kind, move.axes, nbytes, self.combined), summed
 
     def number(self, layout: Layout) -> int:
         """The layout's place in the step graph, which leaves out dimensions that cannot split."""
@@ -163,9 +174,10 @@ class Router:
         seconds = found.distances(positions[0])[:, positions[1]]
         if not window:
             return seconds
-        floor = seconds * _HIDDEN
+        share = self.prices.model.hidden_share
+        floor = seconds * share
         if found.unhidden.any():
-            floor = floor + found.unhidden_distances(positions[0])[:, positions[1]]
+            floor = floor + (1 - share) * found.unhidden_distances(positions[0])[:, positions[1]]
         return np.maximum(seconds - window, np.minimum(floor, seconds))
 
     def route(

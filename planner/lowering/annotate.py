@@ -17,6 +17,7 @@ from planner.graph.replay import bind
 from planner.hardware.collectives import ALL_REDUCE, REDUCE_SCATTER
 from planner.hardware.costs import CostModel
 from planner.layouts.layout import Layout, Sizes
+from planner.layouts.steps import SLICE
 from planner.lowering.arrays import constrain, per_device, take_step
 from planner.lowering.regions import Held, run_region
 from planner.rules.einsum import Split, Work
@@ -50,6 +51,12 @@ class Annotated:
         for index, op in enumerate(graph.ops):
             found[op.scope].append(index)
         return found
+
+    @cached_property
+    def sliced(self) -> set[int]:
+        """The slots that are sliced, where the backend spells out its reduce-scatters."""
+        transfers = (transfer for action in self.schedule.actions for transfer in action.transfers)
+        return {t.source for t in transfers if t.step.kind == SLICE and self.explicit_scatter}
 
     @cached_property
     def reduced_at_once(self) -> set[int]:
@@ -132,6 +139,9 @@ class _Replay:
         else:
             kind = self.graph.types[value]
             array = take_step(array, kind, source, transfer.step, self.annotated.costs)
+        if transfer.step.kind == ALL_REDUCE and transfer.target in self.annotated.sliced:
+            # The compiler would make a reduce-scatter of the two, which was priced and passed over.
+            array = self.constrained(jax.lax.optimization_barrier(array), transfer.target)
         self.arrays[transfer.target] = array
 
     def operation(self, index: int, op: Op, action: Action) -> Sequence[Any]:
@@ -175,7 +185,10 @@ class _Replay:
         sums = any(each.partial for each in outs) and any(split.assignment[f] for f in rule.summed)
         if rule.local and rule.runs_locally(split):
             return self.on_blocks(op, partial(rule.local, split), ins, outs, operands)
-        if sums and (0 in stacked or action.results[0] not in self.annotated.reduced_at_once):
+        # XLA would all-reduce a sum over two split dimensions once for each.
+        twice = not rule.flops and sum(bool(split.assignment[f]) for f in rule.summed) > 1
+        by_hand = twice or 0 in stacked
+        if sums and (by_hand or action.results[0] not in self.annotated.reduced_at_once):
             return self.on_blocks(op, lambda run, *blocks: run(*blocks), ins, outs, operands)
         if sums:
             self.unstacked.update(action.results)

@@ -1,6 +1,6 @@
 """Units and tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def seconds(value: float) -> str:
@@ -15,6 +15,10 @@ def size(value: float) -> str:
         if value >= 2**power:
             return f"{_figures(value / 2**power)} {unit}"
     return f"{value:.0f} B"
+
+
+def spec(entries: Iterable[object]) -> str:
+    return f"P({', '.join(map(repr, entries))})"
 
 
 def _figures(value: float) -> str:

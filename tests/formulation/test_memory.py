@@ -1,5 +1,6 @@
 """The memory limit: in the search, against the compiler, and when nothing fits."""
 
+import random
 import re
 
 import jax
@@ -94,6 +95,67 @@ def test_a_pin_that_does_not_fit_is_named_with_the_smallest_limit_that_works():
     assert plan(smallest, pin).peak_bytes <= smallest
     with pytest.raises(planner.DoesNotFit):
         plan(int(0.95 * smallest), pin)
+
+
+def refusal(step, args, limit, *constraints):
+    planned = planner.search(
+        step,
+        abstract_mesh(8),
+        profile=plain(),
+        donate_argnums=0,
+        memory_limit=limit,
+        constraints=constraints,
+    )
+    with pytest.raises(planner.PlannerError) as caught:
+        planned.plan(*args)
+    return str(caught.value)
+
+
+def test_only_the_pin_that_costs_memory_is_blamed():
+    step, args = eight_layers(False)
+    guilty, innocent = planner.Pin("weights/3", P()), planner.Pin("weights/5", P("x"))
+    message = refusal(step, args, KERNEL, guilty, innocent)
+    assert f"To blame: {guilty!r}." in message
+    assert repr(innocent) not in message
+    assert re.search(r"1 MiB +weights/3 +float32\[512, 512\] as P\(\)", message), message
+    assert "blame" not in refusal(step, args, KERNEL, innocent)
+
+
+def test_a_scans_residuals_are_named_by_their_source_line():
+    def step(weights, batch):
+        def loss(weights):
+            return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), batch, weights)[0].sum()
+
+        return weights - jax.grad(loss)(weights)
+
+    first = refusal(step, (shaped(64, 8, 8), shaped(4096, 8)), 1000).splitlines()[1]
+    assert re.search(r"at .*test_memory.py:\d+, from every trip of a scan", first), first
+
+
+def test_demands_that_leave_no_plan_are_named_without_the_others():
+    def step(weights, batch):
+        return weights, batch.sum(0)
+
+    reductions = planner.Forbid("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
+    split, other = planner.Pin("batch", P("x")), planner.Pin("weights", P("x"))
+    message = refusal(step, (shaped(8, 8), shaped(8, 8)), None, other, reductions, split)
+    assert repr(reductions) in message and repr(split) in message
+    assert repr(other) not in message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_the_smallest_limit_that_is_given_works(seed):
+    pick = random.Random(seed).choice
+    config = llama.Config(
+        layers=1, batch=pick([4, 16]), scan=pick([False, True]), checkpoint=pick([False, True])
+    )
+    case = llama.build(config, abstract=True)
+    limit = int(re.search(r"memory_limit=(\d+)", refusal(case.step, case.args, 1000))[1])
+    step = planner.search(
+        case.step, abstract_mesh(8), profile=plain(), donate_argnums=0, memory_limit=limit
+    )
+    assert step.plan(*case.args).peak_bytes <= limit
 
 
 def test_activations_are_split_when_only_the_weights_would_fit_whole():

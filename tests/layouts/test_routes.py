@@ -66,11 +66,9 @@ def test_only_the_kinds_that_overlap_are_hidden():
     layouts = every_layout(kind.shape, mesh.shape)
     column = Column(layouts, mesh.shape)
     table = router.table(kind, column, column, window=1.0)
+    shares = {"all_gather": router.prices.model.hidden_share}
     expected = [
-        [
-            sum(s.seconds for s in router.route(kind, a, b) if s.kind != "all_gather")
-            for b in layouts
-        ]
+        [sum(s.seconds * shares.get(s.kind, 1) for s in router.route(kind, a, b)) for b in layouts]
         for a in layouts
     ]
     assert np.max(expected) > 0

@@ -1,0 +1,139 @@
+"""Says why there is no plan, and which of the user's demands are to blame."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+
+from planner.api.job import EARLIER, Job
+from planner.api.stages import Stages
+from planner.errors import DoesNotFit, PlannerError
+from planner.formulation.constraints import IgnoreAnnotations
+from planner.formulation.rounds import Outcome
+from planner.graph.ir import Role
+from planner.graph.names import Names
+from planner.report import text
+
+_ANNOTATIONS = "the sharding constraints in the function"
+_LISTED = 5
+_NOTICEABLE = 0.02
+"""Demands are to blame if the smallest limit would be lower by this share without them."""
+
+
+def impossible(stages: Stages) -> PlannerError:
+    """For demands that no plan meets. It names a set of which each member is needed for that."""
+    job = stages.job
+    if stages.search.timed_out:
+        return PlannerError(
+            f"No plan for {job.options.name} was found in {job.options.time_limit:g} s. "
+            "Raise time_limit."
+        )
+    needed = _demands(stages)
+    for name in list(needed) if len(needed) > 1 else ():
+        rest = [other for other in needed if other != name]
+        if rest and time.monotonic() < stages.deadline and not _relaxed(stages, rest).is_possible():
+            needed = rest
+    if len(needed) == 1:
+        return PlannerError(f"No plan for {job.options.name} meets {needed[0]}. Drop or loosen it.")
+    return PlannerError(
+        f"No plan for {job.options.name} meets all of: {', '.join(needed) or 'its shard_maps'}. "
+        "Drop one of them."
+    )
+
+
+def does_not_fit(stages: Stages, smallest: Outcome, peak: int) -> DoesNotFit:
+    """`peak` is the limit that the `smallest` plan needs."""
+    job, timed_out = stages.job, stages.search.timed_out
+    step = 10 ** max(0, len(str(peak)) - 3)
+    works = math.ceil(peak / step) * step
+    remedies = ["raise time_limit"] * timed_out
+    remedies += ["donate the state"] * any(not job.places[n].donated for n in stages.state)
+    remedies += ["add jax.checkpoint", "take a smaller batch"]
+    lines = [
+        f"{job.options.name} does not fit in {text.size(job.options.memory_limit)} a device. The "
+        f"smallest limit found to work{' before time_limit' * timed_out} is memory_limit={works} "
+        f"({text.size(works)}). The largest tensors at its peak, on one device, are:",
+        *text.table(_largest(stages, smallest)),
+        *_blame(stages, smallest),
+        f"To need less, {', '.join(remedies)}, or use more devices.",
+    ]
+    return DoesNotFit("\n".join(lines))
+
+
+def _largest(stages: Stages, outcome: Outcome) -> list[tuple[str, str, str]]:
+    """Tensors with one name, such as each layer's activations from one line, count together."""
+    graph, names = stages.graph, Names(stages.graph, stages.paths)
+    sizes: Counter[tuple[str, str]] = Counter()
+    counts: Counter[tuple[str, str]] = Counter()
+    for buffer in outcome.prediction.memory.at_peak():
+        value, layout = outcome.schedule.slots[buffer.slot]
+        kind = graph.types[value]
+        key = names.of(value), f"{kind.dtype}{list(kind.shape)} as {text.spec(layout.spec())}"
+        sizes[key] += buffer.nbytes
+        counts[key] += 1
+    if constants := outcome.schedule.structure.constant_bytes:
+        sizes["closed-over arrays", "whole: pass them as arguments"] = constants
+    return [
+        (text.size(size), name, f"{counts[name, kind]} x " * (counts[name, kind] > 1) + kind)
+        for (name, kind), size in sizes.most_common(_LISTED)
+    ]
+
+
+def _blame(stages: Stages, smallest: Outcome) -> list[str]:
+    """Searches once more, with no demands, to see how much they cost."""
+    demands, peak = _demands(stages), smallest.prediction.peak_bytes
+    if not demands:
+        return []
+    free = _relaxed(stages, ()).search.smallest() if time.monotonic() < stages.deadline else None
+    if free is None:
+        return [f"These may be to blame: {', '.join(demands)}."]
+    saved = peak - free.prediction.peak_bytes
+    if saved < _NOTICEABLE * peak:
+        return []
+    wasted = _wasted(stages, smallest)
+    blamed = [name for name, size in wasted.most_common() if size >= 0.1 * saved]
+    if sum(wasted[name] for name in blamed) < 0.5 * saved:
+        blamed += [name for name in demands if name not in blamed]
+    return [
+        f"To blame: {', '.join(blamed)}. With nothing pinned or forbidden, the predicted peak "
+        f"could be {text.size(free.prediction.peak_bytes)}."
+    ]
+
+
+def _wasted(stages: Stages, outcome: Outcome) -> Counter[str]:
+    """By demand: the bytes of the arrays that it fixes, beyond an even share."""
+    graph, schedule = stages.graph, outcome.schedule
+    wasted: Counter[str] = Counter()
+    for port, (_, who) in stages.pins.wanted.items():
+        action = schedule.actions[graph.port_ops[port][0]]
+        layout = schedule.slots[(action.results + action.operands)[0]].layout
+        nbytes = graph.ports[port].type.nbytes
+        wasted[who] += nbytes // layout.blocks(stages.sizes) - nbytes // stages.job.target.mesh.size
+    return wasted
+
+
+def _demands(stages: Stages) -> list[str]:
+    job = stages.job
+    names: list[str] = []
+    for name, given in ("in_shardings", job.in_shardings), ("out_shardings", job.out_shardings):
+        names += [name] * any(entry is not None for entry in given)
+    names += [repr(c) for c in job.options.constraints if not isinstance(c, IgnoreAnnotations)]
+    names += [EARLIER] * bool(job.earlier)
+    names += [_ANNOTATIONS] * any(op.role is Role.PIN for op in stages.graph.ops)
+    return list(dict.fromkeys(names))
+
+
+def _relaxed(stages: Stages, kept: Collection[str]) -> Stages:
+    """The same search with only some of its demands."""
+    job: Job = stages.job
+    constraints = [each for each in job.options.constraints if repr(each) in kept]
+    constraints += [IgnoreAnnotations()] * (_ANNOTATIONS not in kept)
+    relaxed = replace(
+        job,
+        options=replace(job.options, constraints=tuple(constraints)),
+        in_shardings=[each if "in_shardings" in kept else None for each in job.in_shardings],
+        out_shardings=[each if "out_shardings" in kept else None for each in job.out_shardings],
+        earlier=job.earlier if EARLIER in kept else {},
+    )
+    return Stages(relaxed, stages.deadline)

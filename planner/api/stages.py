@@ -1,0 +1,114 @@
+"""Builds the stages that do not depend on a choice, from a traced function up to its search."""
+
+import jax
+
+from planner.api import shardings
+from planner.api.job import EARLIER, Job
+from planner.api.options import Options
+from planner.api.state import state_pairs
+from planner.api.target import Target
+from planner.backend import optimization
+from planner.errors import PlannerError
+from planner.formulation.constraints import Forbid, IgnoreAnnotations
+from planner.formulation.lifetimes import lifetimes
+from planner.formulation.nodes import group_nodes
+from planner.formulation.pins import Leaf, Pins
+from planner.formulation.program import Program, build_program
+from planner.formulation.rounds import Search
+from planner.formulation.structure import build_structure
+from planner.formulation.tables import Tables
+from planner.graph.build import build_graph
+from planner.graph.ir import Graph, Role
+from planner.hardware.collectives import REDUCE_SCATTER
+from planner.layouts.prices import Prices
+from planner.layouts.routes import Router
+from planner.report.progress import Progress
+
+_NO_LIMIT = 2**61
+
+
+class Stages:
+    def __init__(self, job: Job, deadline: float, progress: Progress | None = None) -> None:
+        self.job, self.deadline = job, deadline
+        options, target = job.options, job.target
+        used = target.optimizations
+        annotations = not any(isinstance(each, IgnoreAnnotations) for each in options.constraints)
+        graph = build_graph(job.traced.jaxpr, annotations=annotations)
+        _check(graph, target)
+        self.results = job.traced.places
+        self.paths = tuple(place.path for place in (*job.places, *self.results))
+        self.state = dict(state_pairs(graph, job.places, self.results))
+        program = build_program(graph, through_loops=optimization.DEFERRED_REDUCTION in used)
+        self.graph = program.graph
+
+        self.pins = self._pins(program)
+        fixed, pairs = self.pins.resolve()
+        linked = {argument for argument, _ in pairs}
+        self.state = {a: b for a, b in self.state.items() if graph.arguments[a] in linked}
+        donated = [p for p, place in zip(graph.arguments, job.places, strict=True) if place.donated]
+        structure = build_structure(
+            program,
+            group_nodes(program, fixed, pairs),
+            lifetimes(program, frozenset(donated)),
+            target.costs,
+            devices=target.mesh.size,
+            limit=options.memory_limit,
+            overlap=optimization.OVERLAP in used,
+        )
+        self.sizes = {name: size for name, size in target.mesh.shape.items() if size > 1}
+        tables = Tables(Router(self.sizes, _prices(options, target)))
+        self.search = Search(
+            structure, tables, deadline=deadline, solver=options.solver, progress=progress
+        )
+
+    def _pins(self, program: Program) -> Pins:
+        job, graph = self.job, self.graph
+        arguments, results = (
+            [Leaf(p.path, graph.ports[n].type, n) for p, n in zip(places, ports, strict=True)]
+            for places, ports in ((job.places, graph.arguments), (self.results, graph.results))
+        )
+        pairs = [(graph.arguments[a], graph.results[b]) for a, b in self.state.items()]
+        pins = Pins(program, job.target.mesh.shape, arguments, results, pairs)
+        sides = (
+            ("in_shardings", arguments, job.in_shardings),
+            ("out_shardings", results, job.out_shardings),
+        )
+        for who, leaves, given in sides:
+            for leaf, entry in zip(leaves, given, strict=True):
+                if entry is not None:
+                    pins.pin(leaf, shardings.spec_of(entry), who)
+        pins.apply(job.options.constraints)
+        for number, spec in job.earlier.items():
+            pins.pin(arguments[number], spec, EARLIER, yields=True)
+        return pins
+
+    def is_possible(self) -> bool:
+        """False only if it is proven that no plan meets the demands, whatever its memory."""
+        return self.search.within(_NO_LIMIT) is not None or self.search.timed_out
+
+
+def _prices(options: Options, target: Target) -> Prices:
+    used = target.optimizations
+    forbidden = {k for c in options.constraints if isinstance(c, Forbid) for k in c.collectives}
+    if optimization.REDUCE_SCATTER not in used:
+        forbidden.add(REDUCE_SCATTER)
+    combining, overlap = used.get(optimization.COLLECTIVE_COMBINING), used.get(optimization.OVERLAP)
+    combined = dict.fromkeys(combining.kinds, combining.threshold_bytes) if combining else {}
+    return Prices(target.costs, forbidden, combined, overlap.kinds if overlap else ())
+
+
+def _check(graph: Graph, target: Target) -> None:
+    """Refuses what no plan could run."""
+    if any(isinstance(constant, jax.Ref) for constant in graph.constants.values()):
+        raise PlannerError(
+            "The function closes over a mutable jax.Ref, whose layout a plan cannot set. Pass its "
+            "value as an argument and return the new one, or make the Ref inside the function."
+        )
+    for op in graph.ops:
+        if op.role is Role.PIN:
+            if op.detail.mesh.shape != target.mesh.shape:
+                shardings.check_mesh(f"The sharding at {op.source()}", op.detail.mesh, target.mesh)
+        elif op.role is Role.PRIMITIVE and op.eqn.primitive.name == "shard_map":
+            shardings.check_mesh(
+                f"The shard_map at {op.source()}", op.eqn.params["mesh"], target.mesh
+            )

@@ -1,0 +1,81 @@
+"""The buffers that a schedule holds on one device, and when."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from planner.formulation.lifetimes import Storage
+from planner.formulation.schedule import Schedule
+from planner.graph.ir import Role
+from planner.layouts.layout import Sizes
+from planner.layouts.steps import LOCAL
+
+
+class Buffer(NamedTuple):
+    """A slot in memory, from the operation `start` up to the operation `end`."""
+
+    slot: int
+    start: int
+    end: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    buffers: tuple[Buffer, ...]
+    constant_bytes: int
+    hoisted_bytes: int
+    """What the gathers that a compiler might do early would add."""
+
+    @cached_property
+    def held(self) -> list[int]:
+        """By operation."""
+        changes = [0] * (max((buffer.end for buffer in self.buffers), default=0) + 1)
+        changes[0] = self.constant_bytes
+        for _, start, end, nbytes in self.buffers:
+            changes[start] += nbytes
+            changes[end] -= nbytes
+        return list(itertools.accumulate(changes))
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        return max(self.held)
+
+    def at_peak(self) -> list[Buffer]:
+        moment = self.held.index(self.peak_bytes)
+        return [buffer for buffer in self.buffers if buffer.start <= moment < buffer.end]
+
+
+def held_memory(schedule: Schedule, sizes: Sizes) -> Memory:
+    structure, slots = schedule.structure, schedule.slots
+    graph, lives = structure.program.graph, structure.lives
+    blocks = {layout: layout.blocks(sizes) for layout in {slot.layout for slot in slots}}
+    nbytes = [graph.types[value].nbytes // blocks[layout] for value, layout in slots]
+    starts: dict[int, int] = {}
+    ends = [0] * len(slots)
+    hoisted = 0
+    for index, action in enumerate(schedule.actions):
+        for transfer in action.transfers:
+            source, target = transfer.source, transfer.target
+            ends[source] = max(ends[source], index)
+            # A slice of something that is not in memory is fused as well.
+            if transfer.step.kind not in LOCAL or source in starts:
+                starts[target] = index
+            if nbytes[target] > nbytes[source]:
+                ends[target] = index + 1
+        if any(transfer.hoistable for transfer in action.transfers):
+            hoisted += max(nbytes[transfer.target] for transfer in action.transfers)
+        if graph.ops[index].role is not Role.BARRIER:
+            for slot in action.operands:
+                ends[slot] = max(ends[slot], lives.until[index] + 1)
+        for slot in action.results:
+            storage = lives.storage[slots[slot].value]
+            if storage in (Storage.OWN, Storage.KEPT):
+                starts[slot] = lives.born[slots[slot].value]
+            if storage is Storage.KEPT:
+                ends[slot] = len(graph.ops) + 1
+            elif graph.ops[index].role is Role.SOURCE and graph.is_outer(graph.ops[index]):
+                ends[slot] = index  # a loop needs its carries even if nothing reads them after
+    buffers = (Buffer(s, start, ends[s], nbytes[s]) for s, start in starts.items())
+    return Memory(tuple(b for b in buffers if b.start < b.end), structure.constant_bytes, hoisted)
