@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from planner.graph.ir import Type
-from planner.hardware.collectives import ALL_REDUCE, REDUCE_SCATTER
+from planner.hardware.collectives import ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
 from planner.hardware.costs import CostModel
 from planner.layouts.layout import Axes, Layout
 from planner.layouts.routes import Step
@@ -50,16 +50,23 @@ def per_device(
 
 def take_step(array: Any, kind: Type, source: Layout, step: Step, costs: CostModel) -> Any:
     """`array`, held in `source`, after `step`."""
-    if step.kind not in (SEED, ALL_REDUCE, REDUCE_SCATTER):
+    # Asked by a constraint, XLA may gather a matmul's operand whole instead of an all-to-all.
+    exchanges = step.kind == ALL_TO_ALL and not jnp.issubdtype(kind.dtype, jax.dtypes.extended)
+    if step.kind not in (SEED, ALL_REDUCE, REDUCE_SCATTER) and not exchanges:
         return constrain(array, kind, step.layout)
+
+    target = step.layout.dims
 
     def local(block: Any) -> list[Any]:
         if step.kind == SEED:
             return [jnp.where(jax.lax.axis_index(step.axes) == 0, block, jnp.zeros_like(block))]
         if step.kind == ALL_REDUCE:
             return [jax.lax.psum(block, step.axes)]
-        (d,) = (d for d, axes in enumerate(source.dims) if axes != step.layout.dims[d])
-        order = step.layout.dims[d][len(source.dims[d]) :]
+        growth = [len(new) - len(old) for old, new in zip(source.dims, target, strict=True)]
+        d = growth.index(max(growth))
+        order = target[d][len(source.dims[d]) :]
+        if step.kind == ALL_TO_ALL:
+            return [jax.lax.all_to_all(block, order, d, growth.index(min(growth)), tiled=True)]
         if tile := costs.scatter_tile(block.dtype.itemsize):
             return [_scatter_in_tiles(block, order, d, tile)]
         return [jax.lax.psum_scatter(block, order, scatter_dimension=d, tiled=True)]
