@@ -88,6 +88,8 @@ def cluster(target: str) -> planner.Cluster:
             dataclasses.replace(link, latency=link.latency / SCALE) for link in profile.links
         ),
         extra={**profile.extra, "launch_seconds": 0.0},
+        curves=(),
+        matmul_latency=0.0,
     )
     return planner.Cluster(scaled, **sizes)
 

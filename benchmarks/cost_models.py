@@ -1,35 +1,39 @@
-"""Sets the backends' predicted collective times beside published timings.
+"""Sets predicted collective and matmul times beside published timings.
 
-    python -m benchmarks.cost_models FOLDER [--fit]
+    python -m benchmarks.cost_models FOLDER
 
-FOLDER holds files `collectives_*.csv` with the columns system, collective, devices,
-devices_per_node, bytes and seconds; docs/profiles.md names their sources. `--fit` prints the link
-figures of the GPU profiles, fitted to every other size. Errors are reported on the sizes between.
+FOLDER holds the tables that docs/profiles.md lists. For each GPU system, a profile is fitted from
+the specification to some of its timings, and `Cluster.collective_seconds` predicts the others.
 """
 
 import argparse
-import csv
-import dataclasses
+import functools
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import least_squares
 
-from planner import Profile, backends
-from planner.backend import Request
+from benchmarks.gpu_profiles import specified
+from planner import Cluster, Profile
+from planner.api.target import resolve
+from planner.profiling import tables, text
+from planner.profiling.fitting import fit
+from planner.profiling.timings import CollectiveTiming, Timings
 
-# For each profile, the systems that it is fitted to, then those that it is only checked against.
-GPUS = {
-    "a100-sxm": (["a100_sxm", "a100_dgx_ib"], ["a100_40gb_superbench"]),
-    "h100-sxm": (["xla_sm90", "h100_cluster"], ["h100_sxm"]),
-    "h200-sxm": ([], ["h200_sxm"]),
-    "b200-sxm": (["xla_b200"], ["b200_sxm"]),
-    "gb200": (["xla_gb200"], ["gb200"]),
-    "l40s": (["l40s"], ["l40s on 4 and 8"]),
+# The first word of these that a system's name has gives its base profile.
+BASES = {
+    "gb": "gb200",
+    "b200": "b200-sxm",
+    "b300": "b200-sxm",
+    "h200": "h200-sxm",
+    "pairwise": "l40s",
+    "h100": "h100-sxm",
+    "sm90": "h100-sxm",
+    "a100": "a100-sxm",
+    "": "l40s",
 }
 # Each TPU system's profile and slice, and a mesh whose axis "group" is the group that was timed.
 TPUS = {
@@ -38,123 +42,117 @@ TPUS = {
     "tpu7x_2x2x1": ("tpu7x", "2x2x1", {"group": 4, "rest": 2}),
     "tpu7x_2x2x2": ("tpu7x", "2x2x2", {"other": 2, "group": 4, "rest": 2}),
 }
-LINE_RATES = {"a100-sxm": 25e9, "h100-sxm": 50e9}
+TPU_MATMULS = {"tpu7x": ("tpu7x", "2x2x1"), "tpu_v6e": ("tpu-v6e", "1x1")}
 LARGE = 16 * 2**20
 
-
-class Timing(NamedTuple):
-    kind: str
-    devices: int
-    per_host: int
-    nbytes: int
-    seconds: float
+Rows = Sequence[CollectiveTiming]
 
 
-def read(folder: Path) -> dict[str, list[Timing]]:
-    timings = defaultdict(list)
-    for path in sorted(folder.glob("collectives_*.csv")):
-        with path.open(newline="") as file:
-            for row in csv.DictReader(file):
-                system, devices = row["system"], int(row["devices"])
-                if int(row["bytes"]) < 1024:
-                    continue
-                if system == "l40s" and devices > 2:
-                    system = "l40s on 4 and 8"
-                kind = row["collective"].replace("send_recv", "permute")
-                sizes = devices, int(row["devices_per_node"] or 0), int(row["bytes"])
-                timings[system].append(Timing(kind, *sizes, float(row["seconds"])))
-    return timings
+def read(folder: Path) -> dict[str, Timings]:
+    found = defaultdict(Timings)
+    for path in sorted(folder.glob("*.csv")):
+        for system, timings in tables.read_table(str(path), text.lines(path)).items():
+            found[system].extend(timings)
+    return found
 
 
-def every_other(timings: list[Timing], start: int) -> list[Timing]:
-    series = itertools.groupby(sorted(timings), key=lambda timing: timing[:3])
-    return [timing for _, sizes in series for timing in list(sizes)[start::2]]
+def hosts(timing: CollectiveTiming) -> int:
+    return timing.group.devices // math.gcd(*timing.group)
 
 
-def gpu_ratios(profile: Profile, timings: list[Timing]) -> np.ndarray:
-    """Predicted over timed."""
-    backend, models = backends()["cuda"], {}
-    for devices, per_host in {timing[1:3] for timing in timings}:
-        request = Request(num_devices=devices, num_hosts=devices // math.gcd(devices, per_host))
-        topology = backend.topology(profile, request).with_mesh({"x": devices})
-        models[devices, per_host] = backend.cost_model(topology)
-    return np.array(
-        [models[t[1:3]].collective_seconds(t.kind, ("x",), t.nbytes) / t.seconds for t in timings]
-    )
+def errors(base: Profile, seen: Rows, unseen: Rows) -> list[float]:
+    profile = fit(base, Timings(list(seen)), "", judged=False)
+
+    @functools.cache
+    def costs(devices: int, hosts: int) -> Callable[..., float]:
+        cluster = Cluster(profile, num_devices=devices, num_hosts=hosts)
+        return resolve(cluster.with_mesh(all=devices)).costs.collective_seconds
+
+    predicted = [costs(t.group.devices, hosts(t))(t.kind, ("all",), t.nbytes) for t in unseen]
+    return [abs(p / t.seconds - 1) for p, t in zip(predicted, unseen, strict=True)]
 
 
-def fit(profile: Profile, timings: list[Timing]) -> dict[str, float]:
-    """Least squares on the logarithm of predicted over timed, within the cards' line rate."""
-    inner, outer = profile.links
-    start = {"launch_seconds": 1e-5, "ramp": 0.5, "latency": 1e-6, "bandwidth": 1e11}
-    if any(t.devices > max(t.per_host, inner.devices or 0) for t in timings):
-        start |= {"network latency": 1e-5, "network bandwidth": 2e10}
-
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        launch, ramp, latency, bandwidth, *network = np.exp(logs)
-        links = (
-            dataclasses.replace(inner, latency=latency, bandwidth=bandwidth),
-            dataclasses.replace(
-                outer, **dict(zip(("latency", "bandwidth"), network, strict=False))
-            ),
-        )
-        extra = {**profile.extra, "launch_seconds": launch, "ramp": ramp}
-        return np.log(gpu_ratios(dataclasses.replace(profile, links=links, extra=extra), timings))
-
-    most = [LINE_RATES[profile.name] if key == "network bandwidth" else np.inf for key in start]
-    guess, bounds = np.log(list(start.values())), (-np.inf, np.log(most))
-    logs = least_squares(residuals, guess, bounds=bounds, loss="soft_l1", f_scale=0.1).x
-    return dict(zip(start, np.exp(logs).tolist(), strict=True))
+def sizes_held_out(base: Profile, rows: Rows) -> Iterator[float]:
+    """Every size from 1 KiB up but a series' two ends, in two folds of every other size."""
+    rows = sorted((t for t in rows if t.nbytes >= 1024), key=lambda t: (t.kind, t.group, t.nbytes))
+    series = [list(each) for _, each in itertools.groupby(rows, lambda t: (t.kind, t.group))]
+    for start in (1, 2):
+        unseen = [timing for each in series for timing in each[start:-1:2]]
+        out = set(unseen)
+        yield from errors(base, [t for t in rows if t not in out], unseen)
 
 
-def report_gpus(timings: dict[str, list[Timing]]) -> None:
+def groups_held_out(
+    base: Profile, rows: Rows, key: Callable[[CollectiveTiming], int]
+) -> Iterator[float]:
+    """From 16 MiB up, with all timings of one value of `key` held out in turn."""
+    values = sorted(set(map(key, rows)))
+    for value in values if len(values) > 1 else ():
+        unseen = [t for t in rows if key(t) == value and t.nbytes >= LARGE]
+        yield from errors(base, [t for t in rows if key(t) != value], unseen)
+
+
+def report_gpus(timings: dict[str, Timings]) -> None:
     print(
-        "| Profile | Timings | Fitted to | Sizes | Median error | 90th percentile | From 16 MiB |"
+        "| Timings | Sizes | Median | 90th percentile | Group size held out | Host count held out |"
     )
-    print("|---|---|---|---|---|---|---|")
-    for name, (fitted, checked) in GPUS.items():
-        for system in filter(timings.get, fitted + checked):
-            held_out = every_other(timings[system], 1) if system in fitted else timings[system]
-            errors = abs(gpu_ratios(Profile.load(name), held_out) - 1)
-            large = errors[[timing.nbytes >= LARGE for timing in held_out]]
-            print(
-                f"| {name} | {system} | {'other sizes' if system in fitted else 'no'} "
-                f"| {len(errors)} | {np.median(errors):.0%} | {np.percentile(errors, 90):.0%} "
-                f"| {np.median(large):.0%} |"
-            )
-
-
-def report_tpus(timings: dict[str, list[Timing]]) -> None:
-    print("\n| Timings | Collective | Bytes | Timed, us | Predicted, us | Error |")
     print("|---|---|---|---|---|---|")
-    backend = backends()["tpu"]
+    sparse: list[list[float]] = [[], [], []]
+    for system, each in timings.items():
+        if system.startswith("tpu") or not (rows := each.collectives):
+            continue
+        base = specified(next(name for word, name in BASES.items() if word in system))
+        found = [
+            list(sizes_held_out(base, rows)),
+            list(groups_held_out(base, rows, lambda timing: timing.group.devices)),
+            list(groups_held_out(base, rows, hosts)),
+        ]
+        print(_line(system, *found), flush=True)
+        # These have a thousand sizes a series, and would drown the others.
+        if not system.startswith("vidur"):
+            sparse = [old + new for old, new in zip(sparse, found, strict=True)]
+    print(_line("**All but vidur**", *sparse))
+
+
+def _line(name: str, sizes: list[float], groups: list[float], hosts: list[float]) -> str:
+    medians = (f"{np.median(each):.0%}" if each else "-" for each in (groups, hosts))
+    return (
+        f"| {name} | {len(sizes)} | {np.median(sizes):.1%} | {np.percentile(sizes, 90):.0%} "
+        f"| {' | '.join(medians)} |"
+    )
+
+
+def report_tpus(timings: dict[str, Timings]) -> None:
+    print("\n| Timings | Operation | Size | Timed, us | Predicted, us | Error |")
+    print("|---|---|---|---|---|---|")
+
+    def show(system: str, what: str, size: str, timed: float, predicted: float) -> None:
+        figures = f"{timed * 1e6:.0f} | {predicted * 1e6:.0f} | {predicted / timed - 1:+.0%}"
+        print(f"| {system} | {what} | {size} | {figures} |")
+
     for system, (name, shape, mesh) in TPUS.items():
-        topology = backend.topology(Profile.load(name), Request(topology=shape))
-        costs = backend.cost_model(topology.with_mesh(mesh))
-        for timing in timings.get(system, []):
-            seconds = costs.collective_seconds(timing.kind, ("group",), timing.nbytes)
-            print(
-                f"| {system} | {timing.kind} | {timing.nbytes} | {timing.seconds * 1e6:.0f} "
-                f"| {seconds * 1e6:.0f} | {seconds / timing.seconds - 1:+.0%} |"
+        costs = resolve(Cluster(name, topology=shape).with_mesh(**mesh)).costs
+        for each in timings[system].collectives:
+            seconds = costs.collective_seconds(each.kind, ("group",), each.nbytes)
+            show(system, each.kind, text.size(each.nbytes), each.seconds, seconds)
+    for system, (name, shape) in TPU_MATMULS.items():
+        costs = resolve(Cluster(name, topology=shape)).costs
+        for each in timings[system].compute:
+            work = np.array([[each.flops], [each.nbytes]], float)
+            seconds = costs.compute_seconds(work[0], work[1], each.dtype)[0]
+            show(
+                system, "matmul", f"{(each.flops / 2) ** (1 / 3):.0f} cubed", each.seconds, seconds
             )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, help="where the files collectives_*.csv are")
-    parser.add_argument("--fit", action="store_true", help="print fitted figures instead")
-    arguments = parser.parse_args()
-    timings = read(arguments.folder)
+    parser.add_argument("folder", type=Path, help="where the published tables are")
+    timings = read(parser.parse_args().folder)
     if not timings:
-        parser.error(f"{arguments.folder} has no files named collectives_*.csv")
-    if not arguments.fit:
-        report_gpus(timings)
-        report_tpus(timings)
-        return
-    for name, (fitted, _) in GPUS.items():
-        if sample := [t for system in fitted for t in every_other(timings[system], 0)]:
-            figures = fit(Profile.load(name), sample)
-            print(name, *(f"{key} = {value:.3g}" for key, value in figures.items()), sep=", ")
+        parser.error("The folder has no CSV files.")
+    report_gpus(timings)
+    report_tpus(timings)
 
 
 if __name__ == "__main__":

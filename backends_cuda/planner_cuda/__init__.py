@@ -55,6 +55,7 @@ class CudaBackend(Backend):
     name = "cuda"
     device_types = ("cuda",)
     queue_depth = None
+    extra_fields = ("launch_seconds", "ramp", "pair_share", "device")
 
     def topology(self, profile: Profile, where: Request | Sequence[Any]) -> Topology:
         if isinstance(where, Request):

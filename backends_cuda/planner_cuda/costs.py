@@ -15,12 +15,16 @@ class CudaCostModel(CostModel):
     every GPU, and a domain's g network cards share that load. An all-reduce does it twice. With
     L the latency and T that transfer time, a collective takes L + T + ramp * sqrt(L T): the last
     term is the pipeline filling, which keeps messages of a few megabytes well below full speed.
+    Two GPUs alone open fewer channels than more do, and reach `pair_share` of the inner link.
     """
+
+    fitted = ("launch_seconds", "ramp")
 
     def __init__(self, topology: Topology) -> None:
         super().__init__(topology)
         self._launch = topology.profile.extra_figure("launch_seconds")
         self._ramp = topology.profile.extra_figure("ramp")
+        self._pair = topology.profile.extra_figure("pair_share") or 1.0
 
     def collective_seconds(self, kind: str, axes: tuple[str, ...], nbytes: float) -> float:
         spans = self.topology.spans(axes)
@@ -30,8 +34,8 @@ class CudaCostModel(CostModel):
         latency, transfer, inside = self._launch, 0.0, 1
         for span in reversed(spans):
             link, size = span.link, span.size
+            is_network = link != self.topology.profile.links[0]
             if kind == "permute":
-                is_network = link != self.topology.profile.links[0]
                 hops, share = 1.0, 1 / _PERMUTE_SHARE_OF_NETWORK if is_network else 1.0
             elif kind == "all_to_all":
                 hops, share = size - 1, (size - 1) * inside / total
@@ -41,6 +45,8 @@ class CudaCostModel(CostModel):
                 share = 2 * (total - 1) / total / inside
             else:
                 hops, share = (size - 1) * total / (size * inside), (total - 1) / total / inside
+            if total == 2 and not is_network and kind != "permute":
+                share /= self._pair
             latency += hops * link.latency
             transfer = max(transfer, share * nbytes / link.bandwidth)
             inside *= size

@@ -19,6 +19,10 @@ class TpuBackend(Backend):
     name = "tpu"
     device_types = ("tpu",)
     queue_depth = None
+    extra_fields = (
+        *("generation", "chip_config", "topologies", "max_cubes", "wraps_at", "launch_seconds"),
+        *("devices_per_chip", "chips_in_one_host", "sparse_core", "collective_fusion"),
+    )
 
     def topology(self, profile: Profile, where: Request | Sequence[Any]) -> Topology:
         if not isinstance(where, Request):

@@ -12,6 +12,7 @@ from planner.backend import registry
 from planner.backend.contract import Backend
 from planner.errors import PlannerError
 from planner.hardware import fields
+from planner.hardware.calibration import calibrated
 from planner.hardware.collectives import KINDS
 from planner.hardware.profile import Profile
 from planner.hardware.topology import Request
@@ -90,7 +91,8 @@ class Cluster:
         if kind not in KINDS:
             raise PlannerError(f"There is no collective {kind!r}. {fields.choices(kind, KINDS)}")
         nbytes = fields.figure("nbytes", nbytes, "bytes", zero=True)
-        costs = self._backend.cost_model(self._topology.with_mesh({"all": self.num_devices}))
+        topology = self._topology.with_mesh({"all": self.num_devices})
+        costs = calibrated(self._backend.cost_model, topology)
         return costs.collective_seconds(kind, ("all",), nbytes)
 
     def _mesh(self) -> AbstractMesh:

@@ -18,6 +18,7 @@ from planner.backend.generic import guessed_profile
 from planner.backend.optimization import KNOWN, REDUCE_SCATTER, USER_OPTIONS, Optimization
 from planner.errors import PlannerError
 from planner.hardware import fields
+from planner.hardware.calibration import calibrated
 from planner.hardware.collectives import Collective
 from planner.hardware.costs import CostModel
 from planner.hardware.profile import Link, Profile
@@ -97,7 +98,7 @@ def resolve(
     return Target(
         mesh=mesh,
         profile=topology.profile,
-        costs=rules.cost_model(topology),
+        costs=calibrated(rules.cost_model, topology),
         optimizations=used,
         backend=pricer,
         topology=topology,
@@ -185,7 +186,8 @@ def _detected(backend: Backend, devices: Sequence[Any], *, warn: bool) -> tuple[
         )
         registry.registry().warn_once(
             f"The plan for these {device.device_kind!r} devices is priced by guessed figures. "
-            f"{remedy}, or pass profile=planner.Profile.from_axes(...)."
+            f"{remedy}. Or make a profile in two minutes with `planner profile measure -o "
+            "mine.toml`, and pass profile='mine.toml'; or pass planner.Profile.from_axes(...)."
         )
     return (registry.GENERIC if known else backend), guess
 

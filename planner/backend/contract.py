@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from planner.backend import shipped
 from planner.backend.compiled import read_collectives
 from planner.backend.optimization import (
     DEFERRED_REDUCTION,
@@ -44,22 +45,32 @@ class Backend:
 
     Devices that are threads of the host deadlock in a collective when too many steps are queued.
     """
+    extra_fields: tuple[str, ...] = ()
+    """What it reads from a profile's `extra`. A file that misspells one of these is refused."""
 
     def profiles(self) -> Sequence[Profile]:
         """Its hardware: by default, the files `profiles/*.toml` beside the class's module."""
         for cls in type(self).__mro__:
             file = getattr(inspect.getmodule(cls), "__file__", None)
             if file and (paths := sorted(Path(file).parent.glob("profiles/*.toml"))):
-                return [dataclasses.replace(Profile.load(p), backend=self.name) for p in paths]
+                return [dataclasses.replace(shipped.load(p), backend=self.name) for p in paths]
         return []
 
     def profile_for(self, devices: Sequence[Any]) -> Profile | None:
-        """The profile that lists these devices' kind, with the memory that JAX may use on them."""
-        for profile in self.profiles():
+        """The profile that lists these devices' kind, with the memory that JAX may use on them.
+
+        One that another package ships for this backend comes before the backend's own.
+        """
+        for profile in (*filter(self._prices, shipped.profiles()), *self.profiles()):
             if devices[0].device_kind in profile.device_kinds:
                 memory = usable_memory(devices) or profile.memory_bytes
                 return dataclasses.replace(profile, memory_bytes=memory)
         return None
+
+    def _prices(self, profile: Profile) -> bool:
+        if profile.backend is not None:
+            return profile.backend == self.name
+        return profile.platform in (None, *self.device_types) or not self.device_types
 
     def topology(self, profile: Profile, where: Request | Sequence[Any]) -> Topology:
         """The grid of a requested cluster, or of real devices along with their `places`.

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from planner.backend.contract import usable_memory
+from planner.hardware import figures
 from planner.hardware.profile import Link, Profile
+from planner.hardware.provenance import EXTRAPOLATED
 
 
 def guessed_profile(devices: Sequence[Any]) -> Profile:
     """Round numbers for a middling accelerator. Only their ratios steer the search."""
-    return Profile(
+    guess = Profile(
         name="generic",
         flops={"default": 1e14},
         memory_bandwidth=1e12,
@@ -18,3 +20,5 @@ def guessed_profile(devices: Sequence[Any]) -> Profile:
         backend="generic",
         source="A guess: nothing was measured.",
     )
+    names = [name for name, value in figures.of(guess).items() if value]
+    return figures.credited(guess, names, EXTRAPOLATED, "A guess.")

@@ -1,5 +1,6 @@
 """Finds backends: those installed, by entry point, and those registered in this process."""
 
+import difflib
 import functools
 import re
 import warnings
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Any
 
+from planner.backend import shipped
 from planner.backend.contract import API_VERSION, Backend
 from planner.errors import PlannerError, PlannerWarning
 from planner.hardware import fields
@@ -163,7 +165,7 @@ def backend_of(device: Any) -> Backend:
 
 
 def installed_profiles() -> Iterator[tuple[Backend, Profile]]:
-    """Every profile of every backend. A backend that cannot list its own is warned of."""
+    """Every backend's profiles, then other packages'. Whoever cannot list theirs is warned of."""
     for backend in backends().values():
         try:
             profiles = list(backend.profiles())
@@ -171,6 +173,12 @@ def installed_profiles() -> Iterator[tuple[Backend, Profile]]:
             registry().warn_once(f"The profiles of backend {backend.name!r} are left out: {error}")
         else:
             yield from ((backend, profile) for profile in profiles)
+    for profile in shipped.profiles():
+        yield _pricer(profile), profile
+
+
+def _pricer(profile: Profile) -> Backend:
+    return registry().backends.get(profile.backend or "") or default_backend(profile.platform)
 
 
 def find_profile(name: str) -> Profile:
@@ -181,10 +189,25 @@ def find_profile(name: str) -> Profile:
         names = sorted({profile.name for _, profile in known})
         raise PlannerError(
             f"No installed backend has a profile named {name!r}. {fields.choices(name, names)} "
-            f"Install the backend for this hardware, or give a .toml file's path.{_left_out()}"
+            "Install the backend for this hardware, give a .toml file's path, or make one with "
+            f"`planner profile measure`.{_left_out()}"
         )
     backend, profile = min(matches, key=lambda m: m[0] is not default_backend(m[1].platform))
     return profile if profile.backend else replace(profile, backend=backend.name)
+
+
+def check_extra(profile: Profile) -> None:
+    """Refuses what is nearly a name that the profile's backend reads, and negative figures."""
+    known = ("devices_per_host", "resource", *_pricer(profile).extra_fields)
+    for key, value in profile.extra.items():
+        if key in known and type(value) in (int, float):
+            fields.figure(f"extra.{key}", value, "its unit", zero=True)
+        near = difflib.get_close_matches(key[:100].lower(), known, n=1, cutoff=0.75)
+        if key not in known and near and near[0] not in profile.extra:
+            raise fields.FieldError(
+                f"extra has an unknown field {key[:40]!r}. Did you mean {near[0]!r}?",
+                f"extra.{key}",
+            )
 
 
 def _left_out() -> str:
@@ -193,3 +216,4 @@ def _left_out() -> str:
 
 
 Profile._find = find_profile
+Profile._check = check_extra

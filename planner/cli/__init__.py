@@ -9,10 +9,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from planner.cli import backends, solve
+from planner.cli import backends, profile, solve
 from planner.errors import PlannerError
 
-_COMMANDS = (solve, backends)
+_COMMANDS = (solve, profile, backends)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

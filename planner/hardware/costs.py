@@ -1,6 +1,6 @@
 """The cost model that backends subclass."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,13 @@ from planner.hardware.topology import Topology
 
 
 class CostModel:
-    """The plain model: a roofline for compute, and rings for collectives."""
+    """The plain model: a roofline for compute, and rings for collectives.
+
+    A model need know nothing of a profile's curves: the planner corrects it by them.
+    """
+
+    fitted: ClassVar[tuple[str, ...]] = ("launch_seconds",)
+    """The figures under `extra` that are fitted to timed collectives, if a profile has them."""
 
     hidden_share = 0.5
     """The share of its time that a collective still costs when it runs beside compute."""
@@ -42,7 +48,8 @@ class CostModel:
         """Seconds for one device to do `flops` on `dtype` while it reads and writes `nbytes`."""
         profile = self.topology.profile
         rate = profile.flops.get(dtype, profile.flops["default"])
-        return np.maximum(flops / rate, nbytes / profile.memory_bandwidth)
+        work = np.maximum(flops / rate, nbytes / profile.memory_bandwidth)
+        return work + profile.matmul_latency * (flops > 0)
 
     def wire_itemsize(self, kind: str, dtype: Any) -> int:
         """Bytes that one element of `dtype` takes in a collective, if the compiler widens it."""

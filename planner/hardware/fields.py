@@ -13,8 +13,16 @@ from planner.errors import PlannerError
 MAX_DEPTH = 8
 
 
+class FieldError(PlannerError):
+    """A mistake in one field, such as `links[1].latency`, whose line in a file can be looked up."""
+
+    def __init__(self, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.field = field
+
+
 def wrong(field: str, value: Any, wanted: str) -> PlannerError:
-    return PlannerError(f"{field} must be {wanted}, not {reprlib.repr(value)}.")
+    return FieldError(f"{field} must be {wanted}, not {reprlib.repr(value)}.", field)
 
 
 def choices(given: Any, valid: Iterable[str]) -> str:
@@ -47,6 +55,14 @@ def text(field: str, value: Any, *, empty: bool = False) -> str:
     raise wrong(field, value, "a string" if empty else "a string that is not empty")
 
 
+def one_of(field: str, value: Any, valid: Iterable[str]) -> str:
+    """One of the valid names, in any letter case."""
+    name, names = text(field, value).lower(), list(valid)
+    if name not in names:
+        raise FieldError(f"{field} cannot be {reprlib.repr(value)}. {choices(name, names)}", field)
+    return name
+
+
 def items(field: str, value: Any, wanted: str) -> tuple[Any, ...]:
     if isinstance(value, list | tuple):
         return tuple(value)
@@ -62,29 +78,48 @@ def table(field: str, value: Any, wanted: str = "values") -> dict[str, Any]:
 def record(
     field: str, value: Any, required: Iterable[str], optional: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """A table that has every required key, and no keys but those and the optional ones."""
-    found = table(field, value)
+    """A table that has every required key, and no keys but those and the optional ones.
+
+    Keys may be in any letter case. `field` is empty for the outermost table.
+    """
+    name = field or "it"
+    found = lowered(field, table(name, value))
     known = [*required, *optional]
     for key in found:
         if key not in known:
-            unknown = reprlib.repr(key)
-            raise PlannerError(f"{field} has an unknown field {unknown}. {choices(key, known)}")
+            message = f"{name} has an unknown field {reprlib.repr(key)}. {choices(key, known)}"
+            raise FieldError(message, f"{field}.{key}")
     for key in required:
         if key not in found:
-            raise PlannerError(f"{field} lacks the field {key!r}. Add it.")
+            raise FieldError(f"{name} lacks the field {key!r}. Add it.", field)
+    return found
+
+
+def lowered(field: str, values: dict[str, Any]) -> dict[str, Any]:
+    """The table with its keys in lower case."""
+    found: dict[str, Any] = {}
+    for key, value in values.items():
+        if key.lower() in found:
+            message = f"{field or 'it'} has {reprlib.repr(key.lower())} twice. Remove one."
+            raise FieldError(message, f"{field}.{key}")
+        found[key.lower()] = value
     return found
 
 
 def plain(field: str, value: Any, depth: int = 0) -> Any:
     """A copy of nested tables, lists and scalars, as TOML would give them back."""
     if depth > MAX_DEPTH:
-        raise PlannerError(f"{field} is nested more than {MAX_DEPTH} deep. Flatten it.")
+        raise FieldError(f"{field} is nested more than {MAX_DEPTH} deep. Flatten it.", field)
     if isinstance(value, Mapping):
         return {k: plain(f"{field}.{k}", v, depth + 1) for k, v in table(field, value).items()}
     if isinstance(value, list | tuple):
         return [plain(f"{field}[{i}]", v, depth + 1) for i, v in enumerate(value)]
     if isinstance(value, bool | str):
         return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
     if isinstance(value, numbers.Real):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
+        if math.isnan(value):
+            raise wrong(field, value, "a number")
+        return float(value)
     raise wrong(field, value, "a number, string, boolean, list or table")

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import textwrap
 import tomllib
 import uuid
 from pathlib import Path
@@ -16,9 +17,22 @@ from planner.hardware import fields
 FORMAT = 1
 MAX_BYTES = 4 * 2**20
 
+_KEY = re.compile(r'(?<![\w-])([\w-]+)("?[ \t]*=)')
+_MARK = "--line"
+_NUMBERS = re.compile(r"= \[\n((?: +[-+.\de]+,\n)+) *\]")
+_ROUND = re.compile(r"(?<== )([1-9])(\d*?)(0{6,})\.0\b")
+_CAUSES = {
+    r"=[^\"']*\d,\d": "Write numbers with a decimal point, and without commas in them.",
+    "[\u201c\u201d\u2018\u2019]": "Use straight quotes.",
+    "[\u00a0\u202f\u200b\ufeff]": "Retype the line: it has an invisible character.",
+    r"=\s*(#.*)?$": "A value is missing.",
+    r"=\s*[-+.\deE_]+\s*[A-Za-z%]{2,}": "Give figures in seconds and bytes, without a unit.",
+    r"^[^=\[\]]*$": "Start a title or a note with #, and write a field as name = value.",
+}
 
-def read(path: Path) -> dict[str, Any]:
-    """The file's fields, less `format`, which is checked."""
+
+def read(path: Path) -> str:
+    """The file's text, however it was encoded and its lines were ended."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -28,20 +42,30 @@ def read(path: Path) -> dict[str, Any]:
         raise PlannerError(f"it is over {MAX_BYTES // 2**20} MiB, too large to be a profile.")
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = re.sub("\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
+        return re.sub("\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
     except UnicodeDecodeError:
         raise PlannerError("it is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def parse(text: str) -> dict[str, Any]:
+    """The fields, less `format`, which is checked."""
     try:
-        data = tomllib.loads(text)
+        data = fields.lowered("", tomllib.loads(text))
     except RecursionError:
         raise PlannerError(f"it is nested more than {fields.MAX_DEPTH} deep. Flatten it.") from None
     except ValueError as error:
         at = re.search(r"at line (\d+)", str(error))
+        if at is None:
+            raise PlannerError(f"it is not valid TOML: {error}. Is it cut short?") from None
+        line = text.split("\n")[int(at[1]) - 1][:200]
+        cause = next((f" {fix}" for form, fix in _CAUSES.items() if re.search(form, line)), "")
         # In ASCII, so that a no-break space or a curly quote shows.
-        line = " in " + ascii(text.split("\n")[int(at[1]) - 1][:80]) if at else ""
-        raise PlannerError(f"it is not valid TOML: {error}{line}.") from None
+        raise PlannerError(f"it is not valid TOML: {error} in {line[:80]!a}.{cause}") from None
     if "format" not in data:
-        raise PlannerError(f"it lacks the field 'format'. Make `format = {FORMAT}` its first line.")
+        near = "".join(f", not {key[:40]!r}" for key in list(data)[:1] if data[key] == FORMAT)
+        raise PlannerError(
+            f"it lacks the field 'format'. Make `format = {FORMAT}` its line 1{near}."
+        )
     version = fields.count("format", data.pop("format"))
     if version > FORMAT:
         raise PlannerError(
@@ -51,14 +75,79 @@ def read(path: Path) -> dict[str, Any]:
     return data
 
 
+def line_of(text: str, field: str) -> int | None:
+    """The line of a field such as `links[1].latency`, or of the nearest table that holds it.
+
+    The parser keeps no positions, so the text is parsed again with its line's number in each key.
+    """
+    lines = text.split("\n")
+    marked = (_KEY.sub(rf"\1{_MARK}{n}\2", line) for n, line in enumerate(lines, 1))
+    try:
+        node: Any = tomllib.loads("\n".join(marked))
+    except ValueError:
+        return None
+    found, rest = None, field.lower()
+    while rest := rest.lstrip("."):
+        if (index := re.match(r"\[(\d+)\]", rest)) and isinstance(node, list):
+            node, rest = node[int(index[1])], rest[index.end() :]
+        elif isinstance(node, dict):
+            names = {key.partition(_MARK)[0].lower(): key for key in node}
+            name = next((n for n in names if re.match(rf"{re.escape(n)}($|[.\[])", rest)), "")
+            if not name:
+                break
+            node, rest = node[names[name]], rest[len(name) :]
+            if _MARK in names[name]:
+                found = int(names[name].rpartition(_MARK)[2])
+                continue
+        else:
+            break
+        found = _start(node, lines) or found
+    return found
+
+
+def _start(node: Any, lines: list[str]) -> int | None:
+    """The line of a table's header, or else of its first key."""
+    while isinstance(node, list) and node:
+        node = node[0]
+    keys = node if isinstance(node, dict) else ()
+    first = min((int(key.rpartition(_MARK)[2]) for key in keys if _MARK in key), default=None)
+    if first is not None and first > 1 and lines[first - 2].lstrip().startswith("["):
+        return first - 1
+    return first
+
+
 def write(path: Path, data: dict[str, Any]) -> None:
-    """Replaces the file in one step, so that a reader never sees half of it."""
-    content = tomli_w.dumps({"format": FORMAT, **data}, multiline_strings=True).encode()
+    """Saves the fields, with lists of numbers filled into lines and exponents for zeros."""
+    text = tomli_w.dumps({"format": FORMAT, **data}, multiline_strings=True)
+    filled = _ROUND.sub(_exponent, _NUMBERS.sub(_fill, text))
+    # A string that looks like either must stay as it is.
+    content = (filled if tomllib.loads(filled) == tomllib.loads(text) else text).encode()
     if len(content) > MAX_BYTES:
         raise PlannerError(f"it would be over {MAX_BYTES // 2**20} MiB. Thin out its tables.")
+    replace(path, content)
+
+
+def _fill(match: re.Match[str]) -> str:
+    numbers = " ".join(match[1].split())
+    if len(numbers) < 80:
+        return f"= [{numbers[:-1]}]"
+    lines = textwrap.wrap(numbers, 96, break_on_hyphens=False)
+    return "= [\n" + "".join(f"    {line}\n" for line in lines) + "]"
+
+
+def _exponent(match: re.Match[str]) -> str:
+    first, rest, zeros = match.groups()
+    return f"{first}{rest and '.'}{rest}e{len(rest + zeros)}"
+
+
+def replace(path: Path, content: bytes) -> None:
+    """Replaces the file in one step, so that a reader never sees half of it."""
     target = Path(os.path.realpath(path))
     draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
+        if target.exists() and not (target.is_file() or target.is_dir()):
+            target.write_bytes(content)  # A device or a pipe is written to, never replaced.
+            return
         try:
             with draft.open("xb") as file:
                 file.write(content)

@@ -19,7 +19,7 @@ def described(profile: Profile, request: Request) -> Topology:
             raise PlannerError(
                 f"{profile.name} takes no {name}. Size it with num_hosts or num_devices."
             )
-    full = _devices_per_host(profile)
+    full = devices_per_host(profile)
     hosts, devices = request.num_hosts, request.num_devices
     if devices is None:
         devices = (hosts or 1) * (full or 1)
@@ -51,7 +51,7 @@ def attached(
         number[device.id] = free[key]
         free[key] += 1
     if domains is None:
-        sharing = _processes_per_host(devices, _devices_per_host(profile), width)
+        sharing = _processes_per_host(devices, devices_per_host(profile), width)
         topology = _nested(profile, -(-len(sizes) // sharing), width * sharing)
     else:
         inner, outer = profile.links[0], profile.links[-1]
@@ -76,7 +76,7 @@ def _processes_per_host(devices: Sequence[Any], full: int | None, width: int) ->
     return max(1, min(len(seats), full) // width)
 
 
-def _devices_per_host(profile: Profile) -> int | None:
+def devices_per_host(profile: Profile) -> int | None:
     if "devices_per_host" in profile.extra:
         return fields.count(
             f"extra.devices_per_host of {profile.name}", profile.extra["devices_per_host"]
@@ -85,7 +85,7 @@ def _devices_per_host(profile: Profile) -> int | None:
 
 
 def _nested(profile: Profile, hosts: int, per_host: int) -> Topology:
-    full = max(_devices_per_host(profile) or per_host, per_host)
+    full = max(devices_per_host(profile) or per_host, per_host)
     total, joined = hosts * per_host, 1
     levels = []
     for i, link in enumerate(profile.links):

@@ -13,6 +13,8 @@ import numpy as np
 
 from planner.errors import PlannerError
 from planner.hardware import fields, files
+from planner.hardware.curves import Curve
+from planner.hardware.provenance import Provenance
 
 _REQUIRED = ("name", "flops", "memory_bandwidth", "memory_bytes")
 
@@ -52,9 +54,17 @@ class Profile:
     """Where the figures come from."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else the backend wants to know. Entries that it does not know are kept unread."""
+    matmul_latency: float = 0.0
+    """Seconds that every matmul takes besides its work."""
+    curves: tuple[Curve, ...] = field(default=(), repr=False)
+    """Collectives' seconds by size, as fitted to timings. They correct the backend's model."""
+    provenance: tuple[Provenance, ...] = field(default=(), repr=False)
+    """Where each figure came from."""
 
     _find: ClassVar[Callable[[str], "Profile"] | None] = None
     """Look-up by name. The registry of backends sets it: this layer knows of none."""
+    _check: ClassVar[Callable[["Profile"], None] | None] = None
+    """Checks a file's `extra` against what its backend reads. The registry sets this too."""
 
     def __post_init__(self) -> None:
         links = fields.items("links", self.links, "links")
@@ -77,12 +87,18 @@ class Profile:
             "device_kinds": tuple(fields.text("device_kinds", kind) for kind in kinds),
             "source": fields.text("source", self.source, empty=True),
             "extra": fields.plain("extra", fields.table("extra", self.extra)),
+            "matmul_latency": fields.figure(
+                "matmul_latency", self.matmul_latency, "seconds", zero=True
+            ),
+            "curves": _all("curves", self.curves, Curve),
+            "provenance": _all("provenance", self.provenance, Provenance),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         if self.links and self.axes:
             raise PlannerError("a profile has either links or axes, not both. Remove one.")
         _check_nesting(self.links)
+        _check_curves(self)
 
     def __hash__(self) -> int:
         return hash((self.name, self.memory_bandwidth, self.memory_bytes, self.links))
@@ -131,25 +147,46 @@ class Profile:
                 if not os.path.isfile(path):
                     raise
         with _blame(f"Profile {path}"):
-            return cls._from_data(files.read(path))
+            text = files.read(path)
+        return cls._from_text(path, text, check=True)
+
+    @classmethod
+    def _from_text(cls, path: Path, text: str, *, check: bool) -> "Profile":
+        with _blame(f"Profile {path}"):
+            data = files.parse(text)
+        try:
+            profile = cls._from_data(data)
+            if check and Profile._check is not None:
+                Profile._check(profile)
+        except PlannerError as error:
+            line = files.line_of(text, getattr(error, "field", ""))
+            at = f"line {line}: " if line else ""
+            raise PlannerError(f"Profile {path}: {at}{error}") from None
+        return profile
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a TOML file that `load` reads back as an equal profile."""
         if not isinstance(path, str | os.PathLike):
             raise fields.wrong("path", path, "a string or a Path")
-        data = dataclasses.asdict(self)
-        data["links"] = [_present(link) for link in data["links"]]
+        with _blame(f"Profile {path}"):
+            files.write(Path(os.path.expanduser(path)), self._to_data())
+
+    def _to_data(self) -> dict[str, Any]:
+        data = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        data["links"] = [_present(dataclasses.asdict(link)) for link in self.links]
         data["axes"] = {
             name: {"latency": link.latency, "bandwidth": link.bandwidth}
             for name, link in self.axes.items()
         }
-        with _blame(f"Profile {path}"):
-            files.write(Path(os.path.expanduser(path)), _present(data))
+        data["matmul_latency"] = self.matmul_latency or None
+        data["provenance"] = [each.to_data() for each in data.pop("provenance")]
+        data["curves"] = [each.to_data() for each in data.pop("curves")]
+        return _present(data)
 
     @classmethod
     def _from_data(cls, data: dict[str, Any]) -> "Profile":
         optional = [each.name for each in dataclasses.fields(cls) if each.name not in _REQUIRED]
-        data = fields.record("it", data, _REQUIRED, optional)
+        data = fields.record("", data, _REQUIRED, optional)
         figures = ("latency", "bandwidth")
         data["links"] = [
             Link(**fields.record(f"links[{i}]", link, ("name", *figures), ("devices",)))
@@ -159,6 +196,9 @@ class Profile:
         for name, link in data["axes"].items():
             link = fields.record(f"axes.{name}", link, figures)
             data["axes"][name] = Link(name, **link)
+        for key, kind in (("curves", Curve), ("provenance", Provenance)):
+            entries = fields.items(key, data.get(key, []), f"[[{key}]]")
+            data[key] = [kind.from_data(f"{key}[{i}]", each) for i, each in enumerate(entries)]
         return cls(**data)
 
 
@@ -177,19 +217,21 @@ def _present(data: dict[str, Any]) -> dict[str, Any]:
 def _rates(flops: Any) -> dict[str, float]:
     if not isinstance(flops, Mapping):
         return {"default": fields.figure("flops", flops, "FLOP/s")}
-    rates = fields.table("flops", flops, "rates")
-    if "default" not in rates:
-        raise PlannerError("flops lacks 'default', the rate for dtypes that it omits. Add it.")
+    rates = fields.lowered("flops", fields.table("flops", flops, "rates"))
     for name in rates:
-        if name != "default" and not _is_dtype(name):
-            raise PlannerError(
+        if name != "default" and not is_dtype(name):
+            raise fields.FieldError(
                 f"flops has a rate for {name[:40]!r}, which is not a dtype. "
-                "Spell it as JAX does, such as bfloat16 or float32."
+                "Spell it as JAX does, such as bfloat16 or float32, or write 'default'.",
+                f"flops.{name}",
             )
+    if "default" not in rates:
+        message = "flops lacks 'default', the rate for dtypes that it omits. Add it."
+        raise fields.FieldError(message, "flops")
     return {name: fields.figure(f"flops.{name}", rate, "FLOP/s") for name, rate in rates.items()}
 
 
-def _is_dtype(name: str) -> bool:
+def is_dtype(name: str) -> bool:
     scalar = getattr(ml_dtypes, name, None) or np.sctypeDict.get(name)
     return isinstance(scalar, type) and np.dtype(scalar).name == name
 
@@ -211,8 +253,29 @@ def _check_nesting(links: tuple[Link, ...]) -> None:
         if link.devices is None:
             continue
         if inner is not None and link.devices % inner:
-            raise PlannerError(
+            raise fields.FieldError(
                 f"links[{i}].devices is {link.devices}, which is not a multiple of the {inner} "
-                "that an earlier link joins. List the links from the innermost outwards."
+                "that an earlier link joins. List the links from the innermost outwards.",
+                f"links[{i}].devices",
             )
         inner = link.devices
+
+
+def _all(name: str, values: Any, kind: type) -> tuple[Any, ...]:
+    for i, value in enumerate(fields.items(name, values, f"{kind.__name__} values")):
+        if not isinstance(value, kind):
+            raise fields.wrong(f"{name}[{i}]", value, f"a {kind.__name__}")
+    return tuple(values)
+
+
+def _check_curves(profile: Profile) -> None:
+    names = [link.name for link in profile.links]
+    for i, curve in enumerate(profile.curves):
+        for j, level in enumerate(curve.group.levels):
+            if names.count(level.link) != 1:
+                raise fields.FieldError(
+                    f"curves[{i}] was timed over the link {level.link!r}, and the profile has "
+                    f"{names.count(level.link)} links of that name. Name one so, or remove the "
+                    "curves.",
+                    f"curves[{i}].levels[{j}].link",
+                )

@@ -13,6 +13,7 @@ IDEAL = dataclasses.replace(
     Profile.load("h100-sxm"),
     links=(Link("nvlink", 0, 400e9, 8), Link("network", 0, 25e9)),
     extra={},
+    curves=(),
 )
 
 

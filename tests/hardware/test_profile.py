@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from planner import PlannerError, Profile
+from planner import Cluster, PlannerError, Profile
 from planner.backend import Link
+from planner.hardware.curves import Curve, Extent, Group
+from planner.hardware.provenance import Accuracy, Provenance
 
 SAVED = Path(__file__).with_name("format_1.toml")
 TEXT = SAVED.read_text()
@@ -28,6 +30,38 @@ KEPT = Profile(
         "resource": "ACME",
         "timings": [{"kind": "all_reduce", "bytes": [1024, 2**20], "seconds": [1e-5, 3e-5]}],
     },
+    matmul_latency=3e-6,
+    provenance=(
+        Provenance("specification", "The data sheet.", {"memory_bandwidth": 2e12}),
+        Provenance(
+            "measured",
+            "Our timings.",
+            {"links.switch.latency": 2e-6, "links.switch.bandwidth": 1e11},
+            (Accuracy("sizes", 20, 0.02, 0.11),),
+        ),
+    ),
+    curves=(
+        Curve(
+            "all_reduce",
+            Group((Extent("ethernet", 2, 1), Extent("switch", 4, 4, wraps=True)), workers=2),
+            latency=1.5e-5,
+            bandwidth=6e10,
+            bytes=(1024, 2**20, 2**26),
+            seconds=(1.6e-5, 4e-5, 1.2e-3),
+            error=0.02,
+            timed_bytes=(1024, 2**26),
+            timed_seconds=(1.7e-5, 1.2e-3),
+        ),
+        Curve(
+            "permute",
+            Group((Extent("ethernet", 2, 2), Extent("switch", 1, 1))),
+            latency=3e-5,
+            bandwidth=1e10,
+            bytes=(2**20,),
+            seconds=(1.4e-4,),
+            origin="extrapolated",
+        ),
+    ),
 )
 PLAIN = {
     "flops": 1e12,
@@ -39,6 +73,47 @@ PLAIN = {
 
 def test_a_file_of_format_1_still_loads():
     assert Profile.load(SAVED) == KEPT
+
+
+def test_a_file_of_format_1_still_means_the_same():
+    pair = Cluster(SAVED, num_devices=2, num_hosts=2)
+    assert pair.collective_seconds("permute", 2**20 + 1e9) == pytest.approx(0.10014)
+    # Its switch was edited to twice the bandwidth that the curve was fitted at.
+    assert Cluster(SAVED).collective_seconds("all_reduce", 2**26) == pytest.approx(6.07e-4, 1e-3)
+
+
+def test_keys_may_be_in_any_letter_case(tmp_path):
+    for key in ("format", "[flops]", "default", "latency =", "[[curves]]", '"permute"'):
+        (tmp_path / "p.toml").write_text(TEXT.replace(key, key.upper()))
+        assert Profile.load(tmp_path / "p.toml") == KEPT
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("memory_bandwidth = 2e12", "memory_bandwith = 2e12"),
+        ("latency = 2e-05", "latency = -2e-05"),
+        ("latency = 2e-05, ", ""),
+        ("float32 = 1e14", "float32 = nan"),
+        ("float32 = 1e14", "float32 = 1,5e14"),
+        ("float32 = 1e14", "float32 ="),
+        ("resource =", "resuorce ="),
+        ('resource = "ACME"', "devices_per_host = -4"),
+        ("1.6e-05, 4e-05", "1.6e-05, -4e-05"),
+        ("1.6e-05, 4e-05", "1,6e-05, 4e-05"),
+        ("1.6e-05, 4e-05", "1.6e-05, 1e-05"),
+        ('"permute"', '"permuet"'),
+        ('[[curves]]\ncollective = "permute"', "[[curves]]"),
+        ('link = "switch", size = 1', 'link = "swatch", size = 1'),
+        ('"links.switch.latency" = 2e-06', '"links.switch.latency" = nan'),
+        ("p90", "p99"),
+    ],
+)
+def test_a_bad_figure_or_key_is_refused_with_its_line(old, new, tmp_path):
+    line = TEXT[: TEXT.index(old)].count("\n") + 1
+    (tmp_path / "bad.toml").write_text(TEXT.replace(old, new, 1))
+    with pytest.raises(PlannerError, match=rf"bad\.toml: .*line {line}\b"):
+        Profile.load(tmp_path / "bad.toml")
 
 
 @pytest.mark.parametrize("profile", [KEPT, Profile.from_axes(**PLAIN)], ids=["links", "axes"])
@@ -88,20 +163,20 @@ def test_a_file_saved_on_windows(encoding, tmp_path):
         ("48000000000", "true", "memory_bytes must be"),
         ("48000000000", "9" * 400, "memory_bytes must be"),
         ("48000000000", "9" * 5000, "not valid TOML"),
-        ("= 12500000000.0", "= nan", r"links\[1\]\.bandwidth must be"),
+        ("= 1.25e10", "= nan", r"links\[1\]\.bandwidth must be"),
         ("latency = 2e-06", "latency = -1", r"links\[0\]\.latency must be zero or a positive"),
         ("latency = 2e-06, ", "", r"links\[0\] lacks the field 'latency'"),
-        ("12500000000.0 }", "1e10, devices = 6 }", "not a multiple of the 4"),
+        ("1.25e10 }", "1e10, devices = 6 }", "not a multiple of the 4"),
         ("default =", "bfloat16 =", "flops lacks 'default'"),
         ("float32 =", "bf16 =", "'bf16', which is not a dtype"),
-        ('["Acme X0", "Acme X0 lite"]', '"Acme X0"', "device_kinds must be a list"),
+        ('[\n    "Acme X0",\n    "Acme X0 lite",\n]', '"Acme X0"', "device_kinds must be a list"),
         ("[flops]", "[axes.x]\nlatency = 0\nbandwidth = 1\n[flops]", "either links or axes"),
         ('"ACME"', "2024-01-01", r"extra\.resource must be a number, string"),
         ('"ACME"', "[" * 20 + "]" * 20, "nested more than"),
         ('"ACME"', "[" * 5000 + "]" * 5000, "nested more than|not valid TOML"),
         ('"ACME"', '"' + "a" * 2**22 + '"', "too large"),
         ("format = 1", "format =\xa01", r"line 1.*'format =\\xa01'"),
-        ("[flops]", "[flops", r"not valid TOML.*line 14"),
+        ("[flops]", "[flops", r"not valid TOML.*line 18"),
     ],
     ids=lambda value: value[:20],
 )

@@ -1,0 +1,115 @@
+"""What the actions of `planner profile` do."""
+
+import dataclasses
+import re
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from planner.api.lookup import Profile
+from planner.backend import registry
+from planner.backend.generic import guessed_profile
+from planner.errors import PlannerError
+from planner.hardware import fields, hosts
+from planner.profiling import describe, journal, placing, reading, text
+from planner.profiling.fitting import doubts, fit
+from planner.profiling.logs import Hints
+from planner.profiling.plot import plot
+from planner.profiling.timings import Timings
+
+_MOST_NAMED = 5
+
+
+def run_import(arguments: Namespace) -> None:
+    _check_output(arguments.output, arguments.files)
+    raw = reading.journal_in(arguments.files)
+    if arguments.base is not None:
+        base = _base(arguments.base)
+    elif raw is not None:
+        base = raw.base
+    else:
+        raise PlannerError(
+            "Give --base, the profile that has whatever these files do not time: one that "
+            "`planner profile list` shows, a path, or 'generic'."
+        )
+    if arguments.devices_per_host:
+        base = placing.with_hosts_of(base, arguments.devices_per_host)
+    timings = _read(arguments.files, arguments, base)
+    if raw is not None and len(arguments.files) == 1:
+        source = raw.source
+    else:
+        names = [path.name for path in arguments.files]
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        of = f", of {' and '.join(arguments.system)}" if arguments.system else ""
+        source = text.printable(f"Timings in {', '.join(names[:_MOST_NAMED])}{more}{of}.")
+    _save(base, timings, source, arguments)
+
+
+def run_list(_: Namespace) -> None:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = [(backend.name, profile) for backend, profile in registry.installed_profiles()]
+    _warn(str(each.message) for each in caught)
+    if found:
+        print(describe.listing(found))
+    else:
+        print("No profiles are installed. Install a backend, or run `planner profile measure`.")
+
+
+def run_show(arguments: Namespace) -> None:
+    name, picture = arguments.profile, arguments.plot
+    if name is None and picture:  # as in `show --plot NAME`
+        name, picture = picture, ""
+    if name is None:
+        raise PlannerError(
+            "Name a profile, or give its path. `planner profile list` has the names."
+        )
+    profile = _base(name)
+    print(describe.describe(profile))
+    if picture is not None or arguments.timings:
+        paths = arguments.timings or [p for p in [journal.beside(Path(name))] if p.is_file()]
+        path = Path(picture or re.sub(r"[^\w+-]", "_", profile.name) + ".png")
+        plot(profile, _read(paths, arguments, profile), path)
+        print(f"\nDrew {path}.")
+
+
+def _base(name: str) -> Profile:
+    return guessed_profile([]) if name == "generic" else Profile.load(name)
+
+
+def _read(paths: Sequence[Path], arguments: Namespace, base: Profile) -> Timings:
+    size = hosts.devices_per_host(base)
+    hints = Hints(arguments.collective, arguments.devices, arguments.hosts, size)
+    timings = reading.read(paths, hints, arguments.system)
+    _warn(timings.warnings)
+    return timings
+
+
+def _check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
+    """Before the work, which may take minutes."""
+    if output.is_dir() or not output.parent.is_dir():
+        problem = "is a folder" if output.is_dir() else "is in a folder that does not exist"
+        raise PlannerError(f"The output {output} {problem}. Give the path of a .toml file.")
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise PlannerError(f"The output {output} is one of the files of timings. Choose another.")
+
+
+def _save(base: Profile, timings: Timings, source: str, arguments: Namespace) -> None:
+    output: Path = arguments.output
+    name = fields.text("--name", text.printable(arguments.name or output.stem))
+    told = "" if base.provenance else f" {base.source}"
+    about = f"{source}\nWhatever was not timed is from the profile {base.name}.{told}".strip()
+    profile = dataclasses.replace(fit(base, timings, source), name=name, source=about)
+    profile.save(output)
+    _warn(doubts(base, profile))
+    print(describe.describe(profile, curves=False))
+    counts = f"{len(timings.collectives)} collectives and {len(timings.compute)} other operations"
+    path = str(output) if output.suffix == ".toml" or output.name != str(output) else f"./{output}"
+    print(f"\nWrote {output}, fitted to {counts}. Use it as profile={path!r}.")
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        print(f"warning: {text.printable(message)}", file=sys.stderr)

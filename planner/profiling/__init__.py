@@ -1,0 +1,1 @@
+"""Times hardware, reads other people's timings, and fits profiles to both."""

@@ -1,0 +1,98 @@
+"""Fits matmul rates and memory bandwidth."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from planner.hardware import figures
+from planner.hardware.calibration import MakeModel, laid_out
+from planner.hardware.curves import Group
+from planner.hardware.profile import Profile
+from planner.hardware.provenance import EXTRAPOLATED, MEASURED
+from planner.profiling.regression import accuracy, regress
+from planner.profiling.smoothing import Floats, rounded
+from planner.profiling.timings import ComputeTiming
+
+_LEAST_LATENCY = 1e-6
+# The dtype that sets the rate `default` is the first of these that the base has no own rate for.
+_USUAL = ("bfloat16", "float32", "float16")
+
+
+def fit_compute(
+    base: Profile, make: MakeModel, timings: Sequence[ComputeTiming], source: str
+) -> Profile:
+    """Every timing must name its `machine`."""
+    profile = base
+    if passes := [each for each in timings if not each.flops]:
+        start = {"memory_bandwidth": base.memory_bandwidth}
+        profile = _fit(profile, make, passes, start, source, "sizes")
+    if not (matmuls := [each for each in timings if each.flops]):
+        return profile
+    dtypes = sorted({each.dtype for each in matmuls})
+    usual = next((d for d in _USUAL if d in dtypes and d not in base.flops), None)
+    rates = {
+        "flops.default" if dtype == usual else f"flops.{dtype}": max(
+            each.flops / each.seconds for each in matmuls if each.dtype == dtype
+        )
+        for dtype in dtypes
+    }
+    start = rates | {"matmul_latency": max(base.matmul_latency, _LEAST_LATENCY)}
+    profile = _fit(profile, make, matmuls, start, source, "shapes")
+    return _scaled(base, profile, dtypes, set(rates))
+
+
+def _fit(
+    base: Profile,
+    make: MakeModel,
+    timings: Sequence[ComputeTiming],
+    start: dict[str, float],
+    source: str,
+    held_out: str,
+) -> Profile:
+    def fitted(sample: Sequence[ComputeTiming]) -> Profile:
+        timed = np.array([each.seconds for each in sample])
+        # A step's time goes into its long operations, so the short ones count for less.
+        weights = np.minimum(1, timed / np.percentile(timed, 90)) ** 0.5
+        bare = dataclasses.replace(base, curves=())
+        return regress(bare, start, predictor(make, sample), timed, weights / weights.mean())
+
+    ordered = sorted(timings, key=lambda each: (each.dtype, each.flops, each.nbytes, each.seconds))
+    ratios = []
+    if len(ordered) >= 2 * len(start) + 2:
+        for seen, unseen in ((ordered[::2], ordered[1::2]), (ordered[1::2], ordered[::2])):
+            ratios += list(predictor(make, unseen)(fitted(seen)) / [t.seconds for t in unseen])
+    profile = dataclasses.replace(fitted(ordered), curves=base.curves)
+    return figures.credited(profile, start, MEASURED, source, accuracy(held_out, ratios))
+
+
+def predictor(make: MakeModel, timings: Sequence[ComputeTiming]) -> Callable[[Profile], Floats]:
+    """Gives the seconds that a profile predicts for each timing."""
+    batches: dict[tuple[Group, str], list[int]] = defaultdict(list)
+    for i, each in enumerate(timings):
+        assert each.machine is not None
+        batches[each.machine, each.dtype].append(i)
+    flops, nbytes = np.array([(each.flops, each.nbytes) for each in timings], float).T
+
+    def predict(profile: Profile) -> Floats:
+        seconds = np.empty(len(timings))
+        for (machine, dtype), rows in batches.items():
+            model = make(laid_out(profile, machine))
+            seconds[rows] = model.compute_seconds(flops[rows], nbytes[rows], dtype)
+        return seconds
+
+    return predict
+
+
+def _scaled(base: Profile, profile: Profile, dtypes: Sequence[str], fitted: set[str]) -> Profile:
+    """The rates that were not timed keep their proportion to those that were."""
+
+    def rates(of: Profile) -> Floats:
+        return np.array([of.flops.get(dtype, of.flops["default"]) for dtype in dtypes])
+
+    factor = float(np.exp(np.log(rates(profile) / rates(base)).mean()))
+    others = {f"flops.{dtype}": rounded(rate * factor) for dtype, rate in base.flops.items()}
+    others = {name: rate for name, rate in others.items() if name not in fitted}
+    source = f"The base profile's, scaled as the rate for {' and '.join(dtypes)} was."
+    return figures.credited(figures.changed(profile, others), others, EXTRAPOLATED, source)

@@ -1,0 +1,174 @@
+"""The raw measurements of `planner profile measure`: a file of JSON lines that only ever grows.
+
+The first line describes the machine and holds the base profile. Each other line is one
+measurement, which is on the disk before the next one starts.
+"""
+
+import json
+import os
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from planner.errors import PlannerError
+from planner.hardware import fields, files
+from planner.hardware.collectives import KINDS
+from planner.hardware.curves import Group
+from planner.hardware.profile import Profile, is_dtype
+from planner.profiling import text
+from planner.profiling.timings import MAX_BYTES, SECONDS, CollectiveTiming, ComputeTiming, Timings
+
+FORMAT = 1
+MATMUL = "matmul"
+MEMORY = "memory"
+_MARK = "planner_measurements"
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One thing to time: a collective, a matmul of `shape` (m, n, k), or a pass over memory."""
+
+    what: str
+    group: Group
+    nbytes: int
+    dtype: str = "float32"
+    shape: tuple[int, ...] = ()
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.shape[0] * self.shape[1] * self.shape[2] if self.shape else 0
+
+    def __str__(self) -> str:
+        if self.what == MATMUL:
+            return f"matmul {'x'.join(map(str, self.shape))} {self.dtype}"
+        among = "" if self.what == MEMORY else f" over {self.group}"
+        return f"{self.what} of {text.size(self.nbytes)}{among}"
+
+
+@dataclass
+class Journal:
+    base: Profile
+    machine: dict[str, Any]
+    """What must be the same for a run to go on with it."""
+    samples: dict[Probe, list[float]] = field(default_factory=dict)
+    """Seconds for one operation, with the cost of calling it taken out, from each repeat."""
+    warnings: list[str] = field(default_factory=list)
+
+    def timings(self, name: str = "") -> Timings:
+        """The medians. One that is not above zero was lost in the noise, and is left out."""
+        found = Timings(warnings=list(self.warnings))
+        for probe, samples in self.samples.items():
+            if not samples or (seconds := statistics.median(samples)) < SECONDS[0]:
+                continue
+            if probe.what in KINDS:
+                timing = CollectiveTiming(probe.what, probe.group, probe.nbytes, seconds, name)
+                found.collectives.append(timing)
+            else:
+                found.compute.append(
+                    ComputeTiming(probe.dtype, probe.flops, probe.nbytes, seconds, probe.group)
+                )
+        return found
+
+    @property
+    def source(self) -> str:
+        said = ", ".join(f"{key} {value}" for key, value in self.machine.items())
+        return f"Timed by `planner profile measure`: {said}."
+
+
+def beside(profile: Path) -> Path:
+    """Where the measurements for a profile's file are kept."""
+    return profile.parent / f"{profile.name.removesuffix('.toml')}.measurements.jsonl"
+
+
+def is_journal(lines: Sequence[str]) -> bool:
+    first = next((line for line in lines if line.strip()), "")
+    return first.lstrip().startswith("{") and _MARK in first
+
+
+def parse(name: str, lines: Sequence[str]) -> Journal:
+    """A last line that was cut off is left out with a warning."""
+    journal = None
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            data = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            if journal is None or any(rest.strip() for rest in lines[number:]):
+                raise PlannerError(f"{name}, line {number} is not valid JSON: {error}.") from None
+            journal.warnings.append(f"{name}, line {number} is truncated, and left out.")
+            break
+        try:
+            if journal is None:
+                journal = _head(data)
+            else:
+                probe, samples = _entry(data, journal.base)
+                journal.samples.setdefault(probe, []).extend(samples)
+        except PlannerError as error:
+            raise PlannerError(f"{name}, line {number}: {error}") from None
+    assert journal is not None
+    return journal
+
+
+def start(path: Path, journal: Journal) -> None:
+    """Writes the file anew, in one step."""
+    head = {_MARK: FORMAT, "machine": journal.machine, "base": journal.base._to_data()}
+    lines = [json.dumps(head) + "\n", *(_line(*each) for each in journal.samples.items())]
+    try:
+        files.replace(path, "".join(lines).encode())
+    except PlannerError as error:
+        raise PlannerError(f"{path}: {error}") from None
+
+
+def append(path: Path, probe: Probe, samples: Sequence[float]) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(_line(probe, samples))
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise PlannerError(
+            f"{path} cannot be written: {error.strerror}. Mend that, and run the command again "
+            "to go on from here."
+        ) from None
+
+
+def _line(probe: Probe, samples: Sequence[float]) -> str:
+    data = {"what": probe.what, "bytes": probe.nbytes, "dtype": probe.dtype}
+    data |= {"shape": probe.shape} if probe.shape else {}
+    return json.dumps(data | probe.group.to_data() | {"seconds": list(samples)}) + "\n"
+
+
+def _head(data: Any) -> Journal:
+    version = fields.count(_MARK, fields.table("it", data).get(_MARK))
+    if version > FORMAT:
+        raise PlannerError(f"it has format {version}, which is too new. Upgrade jax-planner.")
+    data = fields.record("", data, (_MARK, "machine", "base"))
+    machine = fields.plain("machine", fields.table("machine", data["machine"]))
+    return Journal(Profile._from_data(fields.table("base", data["base"])), machine)
+
+
+def _entry(data: Any, base: Profile) -> tuple[Probe, list[float]]:
+    required = ("what", "bytes", "dtype", "levels", "seconds")
+    data = fields.record("", data, required, ("shape", "workers"))
+    what = fields.one_of("what", data["what"], (*KINDS, MATMUL, MEMORY))
+    shape = tuple(
+        fields.count("shape", n) for n in fields.items("shape", data.get("shape", []), "sizes")
+    )
+    if len(shape) != (3 if what == MATMUL else 0) or max(shape, default=0) > 2**31:
+        raise fields.wrong("shape", shape, "[m, n, k] for a matmul, and absent otherwise")
+    if not is_dtype(fields.text("dtype", data["dtype"])):
+        raise fields.wrong("dtype", data["dtype"], "a dtype's name")
+    if fields.count("bytes", data["bytes"]) > MAX_BYTES:
+        raise fields.wrong("bytes", data["bytes"], f"at most {MAX_BYTES}")
+    group = Group.from_data("the group", data)
+    for level in group.levels:
+        if level.link not in [link.name for link in base.links]:
+            raise fields.wrong("link", level.link, "a link of the base profile")
+    samples = fields.items("seconds", data["seconds"], "numbers")
+    for sample in samples:
+        if fields.figure("seconds", sample, "seconds", zero=True) > SECONDS[1]:
+            raise fields.wrong("seconds", sample, f"at most {SECONDS[1]:g}")
+    return Probe(what, group, data["bytes"], data["dtype"], shape), list(samples)

@@ -1,0 +1,84 @@
+"""Reads a text file of timings however it was saved."""
+
+import codecs
+import re
+from pathlib import Path
+
+from planner.errors import PlannerError
+from planner.hardware.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER
+
+MAX_BYTES = 64 * 2**20
+MAX_LINE = 2**20
+
+ONE_WAY = "p2p"
+"""One sender and one receiver. It stands in for a permute where there is none."""
+UNUSED = ("broadcast", "reduce", "gather", "scatter", "hypercube", "alltoallv")
+"""What nccl-tests can time, and no plan uses."""
+_KINDS = {
+    "allreduce": ALL_REDUCE,
+    "allgather": ALL_GATHER,
+    "reducescatter": REDUCE_SCATTER,
+    "alltoall": ALL_TO_ALL,
+    "all2all": ALL_TO_ALL,
+    "permute": PERMUTE,
+    "collectivepermute": PERMUTE,
+    "sendrecv": PERMUTE,
+    **{name: name for name in (ONE_WAY, *UNUSED)},
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a spreadsheet or a zip archive. Save its table as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save its table as CSV",
+    b"\x1f\x8b": "compressed with gzip. Unpack it",
+    b"PAR1": "a Parquet file. Save its table as CSV",
+}
+
+
+def lines(path: Path) -> list[str]:
+    """Its lines, without their ends. The last is empty if the file ends as it should."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise PlannerError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    if len(raw) > MAX_BYTES:
+        raise PlannerError(f"{path} is over {MAX_BYTES // 2**20} MiB. Keep only its timings.")
+    for magic, what in _NOT_TEXT.items():
+        if raw.startswith(magic):
+            raise PlannerError(f"{path} is {what}.")
+    text = _decoded(raw).replace("\ufeff", "").rstrip("\0\x1a")
+    if "\0" in text[:1024]:
+        raise PlannerError(f"{path} is not text. Save it as UTF-8.")
+    found = re.split("\r*\n|\r", text)
+    for number, line in enumerate(found, 1):
+        if len(line) > MAX_LINE:
+            raise PlannerError(f"{path}, line {number} is over {MAX_LINE} characters long.")
+    return found
+
+
+def _decoded(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", "replace")
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", "replace")
+
+
+def squeezed(name: str) -> str:
+    """A name without its letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def kind_named(name: str) -> str | None:
+    """A collective's own name, from a spelling such as `AllGather` or `sendrecv_perf`."""
+    return _KINDS.get(squeezed(name).removesuffix("perf"))
+
+
+def size(nbytes: float) -> str:
+    power = min(4, max(0, (int(nbytes).bit_length() - 1) // 10))
+    return f"{nbytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def printable(line: str) -> str:
+    """Text from a file, with escapes for whatever would steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
