@@ -90,11 +90,19 @@ def fitted(folder: Path) -> dict[str, Profile]:
         ]
         return found
 
+    def with_large(system: str, other: str) -> Timings:
+        """XLA's matmuls are all over too soon to show the rate that a GPU keeps up."""
+        found = timings(system)
+        largest = max(each.flops for each in found.compute)
+        found.compute += [each for each in timings(other).compute if each.flops > largest]
+        return found
+
+    both = f"{XLA} For the largest matmuls, {NVIDIA}"
     found = {
         "a100-sxm": fit(specified("a100-sxm"), timings("a100_sxm"), NVIDIA),
-        "h100-sxm": fit(specified("h100-sxm"), timings("xla_sm90"), XLA),
+        "h100-sxm": fit(specified("h100-sxm"), with_large("xla_sm90", "h100_sxm"), both),
         "h200-sxm": fit(specified("h200-sxm"), timings("h200_sxm"), NVIDIA),
-        "b200-sxm": fit(specified("b200-sxm"), timings("xla_b200"), XLA),
+        "b200-sxm": fit(specified("b200-sxm"), with_large("xla_b200", "b200_sxm"), both),
         # The one machine that was timed is several times slower on 4 and 8 GPUs than on 2.
         "l40s": fit(specified("l40s"), timings("l40s", most=2), NVIDIA),
     }
