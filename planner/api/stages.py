@@ -12,7 +12,8 @@ from planner.errors import PlannerError
 from planner.formulation.constraints import Forbid, IgnoreAnnotations
 from planner.formulation.lifetimes import lifetimes
 from planner.formulation.nodes import group_nodes
-from planner.formulation.pins import Leaf, Pins
+from planner.formulation.paths import Leaf
+from planner.formulation.pins import Pins
 from planner.formulation.program import Program, build_program
 from planner.formulation.rounds import Search
 from planner.formulation.structure import build_structure
@@ -42,7 +43,7 @@ class Stages:
         self.graph = program.graph
 
         self.pins = self._pins(program)
-        fixed, pairs = self.pins.resolve()
+        program, fixed, pairs = self.pins.resolve()
         linked = {argument for argument, _ in pairs}
         self.state = {a: b for a, b in self.state.items() if graph.arguments[a] in linked}
         donated = [p for p, place in zip(graph.arguments, job.places, strict=True) if place.donated]

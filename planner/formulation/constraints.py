@@ -3,8 +3,9 @@
 A pattern that matches a container matches every array in it.
 """
 
+import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from jax.sharding import PartitionSpec
@@ -18,7 +19,7 @@ from planner.hardware.collectives import KINDS
 class Pin:
     """Fixes the layout of the arguments and results that match `pattern`.
 
-    Matches with fewer dimensions than `spec` has entries, such as factored moments, stay free.
+    Matches that `spec` is not meant for, such as factored moments, stay free.
     """
 
     pattern: str
@@ -40,15 +41,19 @@ class BatchOn:
     def __post_init__(self) -> None:
         fields.text("BatchOn's pattern", self.pattern)
         axes = (self.axes,) if isinstance(self.axes, str) else self.axes
-        object.__setattr__(self, "axes", fields.items("BatchOn's axes", axes, "mesh axis names"))
+        axes = fields.items("BatchOn's axes", axes, "mesh axis names")
+        if not all(isinstance(axis, str) for axis in axes):
+            raise fields.wrong("BatchOn's axes", self.axes, "a list of mesh axis names")
+        object.__setattr__(self, "axes", axes)
 
 
 @dataclass(frozen=True)
 class DataParallel:
     """Splits the batch over the whole mesh, and the state as in that stage of ZeRO.
 
-    At stage 0 the state is replicated. Stages 1 and 2 split the optimizer's part of it, and stage
-    3 splits the weights as well.
+    At stage 0 all state is replicated. Stage 1 splits the optimizer's. Stage 2 also reduces the
+    gradients straight into shards. Stage 3 also splits the weights, and gathers each one anew for
+    the backward pass.
     """
 
     batch_pattern: str
@@ -56,7 +61,7 @@ class DataParallel:
 
     def __post_init__(self) -> None:
         fields.text("DataParallel's batch_pattern", self.batch_pattern)
-        if self.zero not in (0, 1, 2, 3):
+        if not isinstance(self.zero, numbers.Integral) or not 0 <= int(self.zero) <= 3:
             raise fields.wrong("DataParallel's zero", self.zero, "0, 1, 2 or 3")
 
 
@@ -68,11 +73,16 @@ class Forbid:
 
     def __init__(self, *collectives: str) -> None:
         for name in collectives:
+            if not isinstance(name, str):
+                raise fields.wrong("Each of Forbid's arguments", name, "one collective's name")
             if name not in KINDS:
                 raise PlannerError(
                     f"Forbid names {name!r}, which is no collective. {fields.choices(name, KINDS)}"
                 )
         object.__setattr__(self, "collectives", collectives)
+
+    def __repr__(self) -> str:
+        return f"Forbid({', '.join(map(repr, self.collectives))})"
 
 
 @dataclass(frozen=True)
@@ -80,18 +90,31 @@ class Like:
     """Gives arrays the layouts that another plan gives those of the same path, shape and dtype.
 
     `paths` renames: `{"params": "state/params"}` looks for `params/w` at `state/params/w`, and
-    then only the paths that it names are matched.
+    then only the paths that it names are matched. Without it, a path that the plan lacks is looked
+    for at the end of its arguments' paths, so `params/w` and `result/params/w` find that array too.
     """
 
-    plan: Any = field(repr=False)
+    plan: Any
     paths: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         if not hasattr(self.plan, "_leaves"):
             raise fields.wrong("Like's plan", self.plan, "a Plan, from `step.plan(...)`")
         if self.paths is not None:
-            for own, its in fields.table("Like's paths", self.paths, "paths").items():
-                fields.text(f"Like's paths[{own!r}]", its)
+            paths = {
+                own.strip("/"): fields.text(f"Like's paths[{own!r}]", its).strip("/")
+                for own, its in fields.table("Like's paths", self.paths, "paths").items()
+            }
+            if not paths:
+                raise fields.wrong("Like's paths", self.paths, "at least one pair, or None")
+            object.__setattr__(self, "paths", paths)
+
+    def __hash__(self) -> int:
+        return hash(self.plan)
+
+    def __repr__(self) -> str:
+        paths = "" if self.paths is None else f", {self.paths!r}"
+        return f"Like(<plan for {self.plan._executable.name}>{paths})"
 
 
 @dataclass(frozen=True)

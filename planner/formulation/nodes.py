@@ -68,9 +68,10 @@ def group_nodes(program: Program, fixed: Fixed, state: Iterable[tuple[int, int]]
         node = len(domains)
         pinned = {f: axes for f, axes in enumerate(rule.fixed or ()) if axes is not None}
         node_of[root], maps[root] = node, tuple(range(len(rule.sizes)))
-        pending = [root]
+        pending, spread = [root], False
         while pending:
             index = pending.pop()
+            spread = spread or index in program.spread
             for factor, axes in fixed.get(index, {}).items():
                 if not any(axis in taken for taken in pinned.values() for axis in axes):
                     pinned.setdefault(maps[index][factor], axes)
@@ -81,7 +82,7 @@ def group_nodes(program: Program, fixed: Fixed, state: Iterable[tuple[int, int]]
                     pending.append(other)
         sizes = rule.sizes + (PARTIAL,) * (root in program.lasting)
         chosen = tuple(pinned.get(factor) for factor in range(len(sizes))) if pinned else ()
-        domains.append(Domain(sizes, _chains(rule), chosen))
+        domains.append(Domain(sizes, _chains(rule), chosen, spread))
 
     known: dict[tuple[Einsum, tuple[int, ...], bool], Member] = {}
     members = []
@@ -141,7 +142,7 @@ def _links(program: Program, fixed: Fixed, state: Iterable[tuple[int, int]]) -> 
     def is_open(index: int) -> bool:
         op, rule = graph.ops[index], rules[index]
         if op.port < 0:
-            return op.role is not Role.PIN and rule.work is not Work.HEAVY
+            return not (op.role is Role.PIN or rule.work is Work.HEAVY or index in program.apart)
         crossing = graph.ports[op.port].crossing
         if crossing is Crossing.ARGUMENT:
             return index not in closed and len(graph.uses[op.results[0]]) == 1

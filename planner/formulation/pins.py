@@ -1,32 +1,30 @@
 """Turns shardings and constraints on arguments and results into axes fixed on factors."""
 
-import fnmatch
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 from jax.sharding import PartitionSpec
 
 from planner.errors import PlannerError
+from planner.formulation import paths
+from planner.formulation.batches import Batch, Followed, follow
 from planner.formulation.constraints import BatchOn, Constraint, DataParallel, Like, Pin
 from planner.formulation.nodes import Fixed
+from planner.formulation.paths import Leaf
 from planner.formulation.program import Program
-from planner.graph.ir import Crossing, Phase, Role, Type
+from planner.formulation.zero import Demands, Stage
 from planner.hardware import fields
-from planner.layouts.layout import Axes
+from planner.layouts.candidates import Domain, candidates
+from planner.layouts.layout import Axes, Layout
 from planner.rules.manual import spec_axes
 
 Wanted = tuple[Axes | None, ...]
 """The axes on each dimension, or `None` where the search may choose."""
 
-
-class Leaf(NamedTuple):
-    """An array among the arguments or the results."""
-
-    path: str
-    type: Type
-    port: int
+_AS_IN_JIT = ("in_shardings", "out_shardings")
 
 
 class Pins:
@@ -43,43 +41,66 @@ class Pins:
         self.program, self.mesh = program, mesh
         self.arguments, self.results, self.state = arguments, results, state
         self.wanted: dict[int, tuple[Wanted, str]] = {}
-        """By port: a layout, and who asked for it."""
-        self.batches: dict[int, Axes] = {}
+        """By port: a layout, and who asked for it first."""
+        self._demands: dict[int, list[tuple[Wanted, str]]] = defaultdict(list)
+        self._paths = {leaf.port: leaf.path for leaf in (*arguments, *results)}
+        self._partners = {**dict(state), **{b: a for a, b in state}}
+        self._followed = Followed({}, {})
+        self._stage = Demands()
+        self._spread: set[int] = set()
+        """The ports that must be split as far as they go."""
 
     def pin(self, leaf: Leaf, spec: PartitionSpec, who: str, *, yields: bool = False) -> None:
         """Fixes a leaf's layout. A demand that `yields` gives way to any earlier one."""
         wanted = self._checked(leaf, spec, who)
-        if leaf.port not in self.wanted:
-            self.wanted[leaf.port] = (wanted, who)
-        elif not yields:
-            earlier, other = self.wanted[leaf.port]
-            merged = _merged(earlier, wanted)
-            if merged is None:
-                raise PlannerError(
-                    f"{other} and {who} give {leaf.path} different layouts. Drop one of them, or "
-                    "narrow its pattern."
-                )
-            self.wanted[leaf.port] = (merged, other)
+        ports = [leaf.port]
+        if leaf.port in self._partners and not self._changes_on_purpose(leaf.port, who):
+            ports.append(self._partners[leaf.port])
+        earlier = [(port, *demand) for port in ports for demand in self._demands[port]]
+        clashes = [each for each in earlier if _merged(each[1], wanted) is None]
+        if yields and (clashes or (leaf.port in self._spread and not self._spreads(leaf, wanted))):
+            return
+        if clashes:
+            raise self._conflict(leaf, wanted, who, *clashes[0])
+        self._demands[leaf.port].append((wanted, who))
+        before, first = self.wanted.get(leaf.port, (wanted, who))
+        self.wanted[leaf.port] = (_merged(before, wanted) or wanted, first)
 
     def apply(self, constraints: Iterable[Constraint]) -> None:
-        """Pins come first, since they override what `Like` and `DataParallel` would choose."""
-        for each in sorted(constraints, key=lambda each: not isinstance(each, Pin)):
+        """The order of `constraints` makes no difference."""
+        constraints = list(constraints)
+        batches: dict[int, Batch] = {}
+        optional: list[tuple[paths.Copied, str]] = []
+        stages = [each for each in constraints if isinstance(each, DataParallel)]
+        for stage in stages:
+            if stage.zero != stages[0].zero:
+                raise PlannerError(
+                    f"{stages[0]!r} and {stage!r} conflict: they ask for different stages of ZeRO. "
+                    "Give both the same `zero`."
+                )
+        for each in constraints:
             if isinstance(each, Pin):
-                leaves = _matching(each.pattern, [*self.arguments, *self.results], each)
-                fitting = [leaf for leaf in leaves if len(leaf.type.shape) >= len(each.spec)]
-                for leaf in fitting or leaves:
-                    self.pin(leaf, each.spec, repr(each))
+                self._pattern(each)
             elif isinstance(each, BatchOn):
-                self._batch(each.pattern, tuple(each.axes), each)
+                batches.update(self._batch(each.pattern, tuple(each.axes), each))
             elif isinstance(each, DataParallel):
-                self._batch(each.batch_pattern, tuple(self.mesh), each)
-                self._zero(each)
+                batches.update(self._batch(each.batch_pattern, tuple(self.mesh), each))
             elif isinstance(each, Like):
-                self._like(each)
+                for copy in paths.copied(each, self.mesh, self.arguments, self.results):
+                    if copy.binds:
+                        self.pin(copy.leaf, copy.spec, repr(each))
+                    else:
+                        optional.append((copy, repr(each)))
+        self._followed = follow(self.program, self.mesh, batches)
+        if stages:
+            self._zero(stages[0])
+        for copy, who in optional:
+            self.pin(copy.leaf, copy.spec, who, yields=True)
 
-    def resolve(self) -> tuple[Fixed, list[tuple[int, int]]]:
-        """The fixed factors, and the state pairs whose two sides can have one layout."""
-        graph, rules = self.program.graph, self.program.rules
+    def resolve(self) -> tuple[Program, Fixed, list[tuple[int, int]]]:
+        """The program with what ZeRO asks of it, the fixed factors, and the state pairs whose two
+        sides can have one layout."""
+        graph, rules, stage = self.program.graph, self.program.rules, self._stage
         pairs = [
             (a, b)
             for a, b in self.state
@@ -87,14 +108,48 @@ class Pins:
             or b not in self.wanted
             or _merged(self.wanted[a][0], self.wanted[b][0]) is not None
         ]
-        fixed: dict[int, dict[int, Axes]] = defaultdict(dict)
-        self._follow_batches(fixed)
+        fixed: dict[int, dict[int, Axes]] = {
+            index: dict.fromkeys(range(len(rules[index].sizes)), ()) for index in stage.whole
+        }
+        results = set(graph.results)
+        for index, marks in self._followed.factors.items():
+            if rules[index].fixed is None and graph.ops[index].port not in results:
+                fixed[index] = {factor: batch.axes for factor, batch in marks.items()}
         for port, (wanted, _) in self.wanted.items():
             (index,) = graph.port_ops[port]
             (dims,) = rules[index].operands + rules[index].results
             pinned = zip(dims, wanted, strict=True)
             fixed[index] = {dim[0]: axes for dim, axes in pinned if dim and axes is not None}
-        return fixed, pairs
+        program = replace(
+            self.program,
+            spread=frozenset(stage.spread).union(graph.port_ops[port][0] for port in self._spread),
+            apart=frozenset(stage.apart),
+            regathered=frozenset(stage.regathered),
+        )
+        return program, fixed, pairs
+
+    def _changes_on_purpose(self, port: int, who: str) -> bool:
+        """As in `jax.jit`, `in_shardings` and `out_shardings` may differ for one array."""
+        sides = [
+            who,
+            *(other for p in (port, self._partners[port]) for _, other in self._demands[p]),
+        ]
+        return all(side in sides for side in _AS_IN_JIT)
+
+    def _conflict(
+        self, leaf: Leaf, wanted: Wanted, who: str, port: int, theirs: Wanted, other: str
+    ) -> PlannerError:
+        names = f"{other} and {who} give" if other != who else f"{who} gives"
+        specs = f"{_shown(theirs)} and {_shown(wanted)}"
+        if port == leaf.port:
+            return PlannerError(
+                f"{names} {leaf.path} different layouts, {specs}. Drop one of them, or narrow it."
+            )
+        return PlannerError(
+            f"{names} {self._paths[port]} and {leaf.path} different layouts, {specs}. They are one "
+            "array of the state, which would be moved on every step. Drop one of them, or change "
+            "the layout on purpose with both in_shardings and out_shardings."
+        )
 
     def _checked(self, leaf: Leaf, spec: PartitionSpec, who: str) -> Wanted:
         shape = leaf.type.shape
@@ -127,85 +182,85 @@ class Pins:
             wanted.append(None if entry is PartitionSpec.UNCONSTRAINED else active)
         return tuple(wanted)
 
-    def _batch(self, pattern: str, axes: Axes, who: Constraint) -> None:
-        leaves = _matching(pattern, self.arguments, who)
-        for leaf in [leaf for leaf in leaves if leaf.type.shape] or leaves:
+    def _pattern(self, pin: Pin) -> None:
+        """What an optimizer keeps under a weight's name need not have its shape: Adafactor has
+        row and column means, and placeholders of one element. The spec is not meant for those."""
+        leaves = paths.matching(pin.pattern, [*self.arguments, *self.results], pin, "array")
+        rank = max(len(leaf.type.shape) for leaf in leaves)
+        largest = max(leaf.type.size for leaf in leaves)
+        fitting = [
+            leaf
+            for leaf in leaves
+            if len(leaf.type.shape) >= len(pin.spec) and (leaf.type.size > 1 or largest <= 1)
+        ]
+        weights = {leaf.path.split("/")[-1] for leaf in leaves if len(leaf.type.shape) == rank}
+        for leaf in fitting or leaves:
+            if len(leaf.type.shape) < rank and leaf.path.split("/")[-1] in weights:
+                counts = (self._count(entry) for entry in pin.spec)
+                if any(size % n for size, n in zip(leaf.type.shape, counts, strict=False)):
+                    continue
+            self.pin(leaf, pin.spec, repr(pin))
+
+    def _count(self, entry: object) -> int:
+        axes = () if entry is PartitionSpec.UNCONSTRAINED else spec_axes(entry)
+        return math.prod(self.mesh.get(axis, 1) for axis in axes)
+
+    def _batch(self, pattern: str, axes: Axes, who: Constraint) -> dict[int, Batch]:
+        leaves = paths.matching(pattern, self.arguments, who, "argument")
+        leaves = [leaf for leaf in leaves if leaf.type.shape]
+        if not leaves:
+            raise PlannerError(f"{who!r} matches only scalars. Name the arrays of the batch.")
+        for leaf in leaves:
             free = [PartitionSpec.UNCONSTRAINED] * (len(leaf.type.shape) - 1)
             self.pin(leaf, PartitionSpec(axes or None, *free), repr(who))
-            self.batches[leaf.port] = tuple(axis for axis in axes if self.mesh[axis] > 1)
+        batch = Batch(tuple(axis for axis in axes if self.mesh[axis] > 1), repr(who))
+        return {leaf.port: batch for leaf in leaves if leaf.type.shape[0] > 1}
 
     def _zero(self, who: DataParallel) -> None:
-        graph, state = self.program.graph, {argument for argument, _ in self.state}
-        devices = math.prod(self.mesh.values())
-        for leaf in self.arguments:
-            if leaf.port in self.batches:
-                continue
-            (value,) = graph.ops[graph.port_ops[leaf.port][0]].results
-            split = who.zero == 3 or (
-                who.zero and leaf.port in state and not self._is_weight(value)
-            )
-            even = [d for d, size in enumerate(leaf.type.shape) if size % devices == 0 and split]
-            entries: list[Axes | None] = [None] * len(leaf.type.shape)
-            if even:
-                entries[max(even, key=lambda d: leaf.type.shape[d])] = tuple(self.mesh)
-            self.pin(leaf, PartitionSpec(*entries), repr(who), yields=True)
-
-    def _is_weight(self, value: int) -> bool:
-        """Whether the differentiated part of the program reads it, or a cast of it."""
         graph = self.program.graph
-        for user, _ in graph.uses[value]:
-            op = graph.ops[user]
-            if op.phase is not Phase.PLAIN:
-                return True
-            onward = op.results if len(op.operands) == 1 else ()
-            if op.role is Role.SINK and graph.ports[op.port].crossing is Crossing.SHARED:
-                onward = tuple(v for end in graph.port_ops[op.port] for v in graph.ops[end].results)
-            if any(self._is_weight(result) for result in onward):
-                return True
-        return False
-
-    def _like(self, like: Like) -> None:
-        theirs = like.plan._leaves
-        matched = False
-        for leaf in (*self.arguments, *self.results):
-            names = [leaf.path] if like.paths is None else []
-            for own, its in (like.paths or {}).items():
-                if leaf.path == own or leaf.path.startswith(f"{own}/"):
-                    names.append(its + leaf.path[len(own) :])
-            for other in (theirs[name] for name in names if name in theirs):
-                if (other.shape, other.dtype) == (leaf.type.shape, leaf.type.dtype):
-                    self.pin(leaf, other.sharding.spec, repr(like), yields=True)
-                    matched = True
-        if not matched:
-            raise PlannerError(
-                f"{like!r} finds no array of the same path, shape and dtype. This function has "
-                f"{_some(leaf.path for leaf in self.arguments)}, and that plan has "
-                f"{_some(theirs)}. Map one to the other, as in "
-                "Like(plan, {'params': 'state/params'})."
-            )
-
-    def _follow_batches(self, fixed: dict[int, dict[int, Axes]]) -> None:
-        graph, rules = self.program.graph, self.program.rules
-        ports = {port: (0, axes) for port, axes in self.batches.items()}
-        marked: dict[int, tuple[int, Axes]] = {}
-        for index, (op, rule) in enumerate(zip(graph.ops, rules, strict=True) if ports else ()):
-            found = [ports[op.port]] if op.role is Role.SOURCE and op.port in ports else []
-            for value, dims in zip(op.operands, rule.operands, strict=False):
-                if value in marked and dims[marked[value][0]]:
-                    found.append((dims[marked[value][0]][0], marked[value][1]))
-            if not found or not rule.sizes:
+        stage = Stage(who.zero, self.program, self._followed, math.prod(self.mesh.values()))
+        per_example = self._followed.per_example(self.program)
+        for leaf in self.arguments:
+            ports = [
+                leaf.port,
+                *([self._partners[leaf.port]] if leaf.port in self._partners else []),
+            ]
+            ends = [graph.ops[graph.port_ops[port][0]] for port in ports]
+            values = [(end.results + end.operands)[0] for end in ends]
+            is_state = len(ports) > 1
+            # The layout of an argument that is not state may be the data loader's.
+            if not per_example.isdisjoint(values) or (not is_state and leaf.port in self.wanted):
                 continue
-            factor, axes = found[0]
-            minor = any(factor in dim[1:] for each in rule.operands + rule.results for dim in each)
-            if minor or rule.sizes[factor] % math.prod(self.mesh[axis] for axis in axes):
+            if not stage.argument(values[0], is_state=is_state):
+                self.pin(leaf, PartitionSpec(), repr(who))
                 continue
-            if op.role is Role.SINK:
-                ports[op.port] = found[0]
-            if rule.fixed is None and op.port not in graph.results:
-                fixed[index][factor] = axes
-            for value, dims in zip(op.results, rule.results, strict=True):
-                if (factor,) in (majors := [dim[:1] for dim in dims]):
-                    marked[value] = (majors.index((factor,)), axes)
+            for port in ports[: 1 if is_state and self._changes_on_purpose(leaf.port, "") else 2]:
+                for wanted, other in self._demands[port]:
+                    if not self._spreads(leaf, wanted):
+                        raise PlannerError(
+                            f"{other} and {who!r} conflict: that stage splits {leaf.path} over the "
+                            f"whole mesh, and {_shown(wanted)} does not. Drop one of them, or use "
+                            "BatchOn, which leaves the state to pins and to the search."
+                        )
+            self._spread.add(leaf.port)
+            self.wanted.setdefault(leaf.port, ((None,) * len(leaf.type.shape), repr(who)))
+        stage.gradients()
+        self._stage = stage.demands
+
+    def _spreads(self, leaf: Leaf, wanted: Wanted) -> bool:
+        """Whether `wanted` lets a leaf be cut into as many blocks as its shape does."""
+        mesh = tuple((axis, size) for axis, size in self.mesh.items() if size > 1)
+        return _most_blocks(leaf.type.shape, wanted, mesh) == _most_blocks(
+            leaf.type.shape, (), mesh
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _most_blocks(shape: tuple[int, ...], wanted: Wanted, mesh: tuple[tuple[str, int], ...]) -> int:
+    sizes = dict(mesh)
+    domain = Domain(tuple(max(size, 1) for size in shape), fixed=wanted)
+    found = candidates(domain, sizes, [(axis,) for axis in sizes])
+    return max(Layout(each).blocks(sizes) for each in found)
 
 
 def _merged(first: Wanted, second: Wanted) -> Wanted | None:
@@ -216,20 +271,9 @@ def _merged(first: Wanted, second: Wanted) -> Wanted | None:
     return merged if len(axes) == len(set(axes)) else None
 
 
-def _matching(pattern: str, leaves: Sequence[Leaf], who: Constraint) -> list[Leaf]:
-    found = [
-        leaf
-        for leaf in leaves
-        if fnmatch.fnmatchcase(leaf.path, pattern) or fnmatch.fnmatchcase(leaf.path, f"{pattern}/*")
+def _shown(wanted: Wanted) -> str:
+    entries = [
+        "UNCONSTRAINED" if axes is None else repr(axes[0] if len(axes) == 1 else axes or None)
+        for axes in wanted
     ]
-    if not found:
-        raise PlannerError(
-            f"{who!r} matches no array. The paths are {_some(leaf.path for leaf in leaves)}. "
-            "Start the pattern with '*/' to match at any depth."
-        )
-    return found
-
-
-def _some(paths: Iterable[str]) -> str:
-    listed = list(paths)
-    return ", ".join(listed[:6]) + (f" and {len(listed) - 6} more" if len(listed) > 6 else "")
+    return f"P({', '.join(entries)})"

@@ -23,6 +23,12 @@ class Program:
     rules: tuple[Einsum, ...]
     """By operation."""
     lasting: frozenset[int]
+    spread: frozenset[int] = frozenset()
+    """Operations that a constraint has split into as many blocks as they can be."""
+    apart: frozenset[int] = frozenset()
+    """Operations that a constraint fixes alone, without their elementwise neighbours."""
+    regathered: frozenset[int] = frozenset()
+    """Values of which a constraint allows no copy to be kept from the forward pass."""
 
 
 def build_program(graph: Graph, *, through_loops: bool) -> Program:

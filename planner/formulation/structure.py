@@ -264,6 +264,7 @@ class _Flows:
         self.graph, self.rules, self.nodes, self.lives = program.graph, program.rules, nodes, lives
         self.slack, self.weights, self.overlap, self.large = slack, weights, overlap, large
         self.costs, self.known = costs, _known(program.graph)
+        self.regathered = program.regathered
         self.links: list[Link] = []
         self.shares: list[Share] = []
         self.holds: list[Hold] = []
@@ -286,6 +287,7 @@ class _Flows:
         if outside and (source.node != REPLICATED or kind.host):
             first, target = outside[0]
             counted = self.large is not None and kind.nbytes > self.large and not kind.host
+            counted = counted or (value in self.regathered and not kind.host)
             one_place = all(other == target for _, other in outside)
             # The first use takes over the buffer, so its layout is the one held from then on.
             handed_over = storage is Storage.OWN and inside < first and one_place
@@ -348,13 +350,15 @@ class _Flows:
         for (_, exact), run in itertools.groupby(outside, key):
             uses = list(run)
             heavy = any(self.rules[user].work in (Work.HEAVY, Work.VIEW) for user, _ in uses)
+            forward = groups and self.graph.ops[groups[-1].start].phase is Phase.FORWARD
+            dropped = forward and value in self.regathered
             group = Group(
                 self.next_node,
                 tuple(dict.fromkeys(target for _, target in uses)),
                 uses[0][0],
                 max(self.lives.until[user] for user, _ in uses) + 1,
                 self.terms(value, uses),
-                may_keep=bool(groups) and heavy and not exact,
+                may_keep=bool(groups) and heavy and not (exact or dropped),
             )
             self.next_node += 1
             groups.append(group)

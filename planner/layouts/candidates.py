@@ -21,6 +21,8 @@ class Domain(NamedTuple):
     """(major, minor) neighbours in one dimension: the minor splits only if the major is used up."""
     fixed: tuple[Axes | None, ...] = ()
     """If not empty, the axes that each factor must have, or `None` where it is free."""
+    spread: bool = False
+    """Whether only those count that cut the factors into the most blocks."""
 
 
 def candidates(
@@ -49,6 +51,11 @@ def candidates(
     valid = [each for each in found if _chains_hold(each, domain, sizes)]
     if base is not None:
         valid = [each for each in valid if all(map(partial(_in_order, moving), each, base))]
+    if domain.spread:
+        real = [[axes for axes, n in zip(a, domain.sizes, strict=True) if n] for a in valid]
+        blocks = [_count(sum(each, ()), sizes) for each in real]
+        most = max(blocks, default=0)
+        valid = [each for each, count in zip(valid, blocks, strict=True) if count == most]
     return list(dict.fromkeys(valid if base is None else [*valid, base]))
 
 
