@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,11 @@ from planner.graph.ir import Type
 from planner.hardware.collectives import ALL_GATHER, ALL_REDUCE
 from planner.layouts.layout import Axes, Layout, Sizes
 from planner.layouts.prices import Prices
-from planner.layouts.steps import LOCAL, Move, step_graph
+from planner.layouts.steps import LOCAL, Move, mirrors, step_graph
 
 _STEP_TOLL = 1e-9
 """Every step costs this share of the time to read the value, so that ties go to fewer steps."""
+_MOST_ALIKE = 4
 
 
 class Step(NamedTuple):
@@ -46,18 +47,26 @@ class Column:
         self.partial = any(layout.partial for layout in layouts)
 
 
+class _Shape(NamedTuple):
+    """All that routes depend on. Values whose dimensions differ only in order share one."""
+
+    divisors: tuple[int, ...]
+    """The most blocks that each dimension can be cut into, in falling order."""
+    size: int
+    dtype: Any
+    itemsize: int
+    is_vector: bool
+
+
 class _Map:
     """The layouts that divide one shape, with the price of each step between them."""
 
-    def __init__(self, router: "Router", kind: Type, partial: bool, combined: bool) -> None:
+    def __init__(self, router: "Router", kind: _Shape, partial: bool, combined: bool) -> None:
         self.sizes = sizes = router.sizes
         self.kind, self.prices, self.combined = kind, router.prices, combined
-        self.kept = tuple(
-            d for d, size in enumerate(kind.shape) if any(size % n == 0 for n in sizes.values())
-        )
-        self.graph = graph = step_graph(tuple(sizes.items()), len(self.kept), partial)
-        shape = np.array([kind.shape[d] for d in self.kept], np.int64)
-        divides = (shape % graph.cuts == 0).all(axis=1)
+        self.graph = graph = step_graph(tuple(sizes.items()), len(kind.divisors), partial)
+        self.mirrors = mirrors(graph, _alike(kind.divisors))
+        divides = (np.array(kind.divisors, np.int64) % graph.cuts == 0).all(axis=1)
         self.numbers = np.flatnonzero(divides)
         self.rank_of = np.cumsum(divides) - 1
         usable = np.flatnonzero(divides[graph.starts] & divides[graph.ends])
@@ -66,7 +75,12 @@ class _Map:
             seconds[number] = self.priced(graph.moves[number])[1]
         usable = usable[np.isfinite(seconds[graph.move_of[usable]])]
         self.move_of = graph.move_of[usable]
-        toll = _STEP_TOLL * kind.nbytes / router.prices.model.topology.profile.memory_bandwidth
+        toll = (
+            _STEP_TOLL
+            * kind.size
+            * kind.itemsize
+            / self.prices.model.topology.profile.memory_bandwidth
+        )
         count = len(self.numbers)
         starts, ends = self.rank_of[graph.starts[usable]], self.rank_of[graph.ends[usable]]
         offsets = np.searchsorted(starts, np.arange(count + 1)).astype(np.int32)
@@ -76,38 +90,39 @@ class _Map:
         hides = np.array([move.kind in self.prices.overlapped for move in graph.moves], bool)
         self.unhidden = np.where(hides, 0.0, seconds)[self.move_of]
         self.rows: dict[int, NDArray[np.float64]] = {}
+        self.unhidden_rows: dict[int, NDArray[np.float64]] = {}
         self.trees: dict[int, NDArray[np.int32]] = {}
 
     def priced(self, move: Move) -> tuple[int, float, bool]:
         if move.kind in LOCAL:
             return 0, 0.0, False
         size = self.kind.size // move.blocks
-        summed = move.kind == ALL_GATHER and self.kind.size in self.kind.shape
+        summed = move.kind == ALL_GATHER and self.kind.is_vector
         shard = size // math.prod(self.sizes[axis] for axis in move.axes)
         summed = summed and shard % self.prices.model.vector_tile() != 0
         kind = ALL_REDUCE if summed else move.kind
         nbytes = self.prices.nbytes(kind, size, self.kind.dtype)
         return nbytes, self.prices.seconds(kind, move.axes, nbytes, self.combined), summed
 
-    def number(self, layout: Layout) -> int:
-        """The layout's place in the step graph, which leaves out dimensions that cannot split."""
-        return self.graph.index[Layout(tuple([layout.dims[d] for d in self.kept]), layout.partial)]
+    def between(
+        self, sources: NDArray[np.int64], targets: NDArray[np.int64], unhidden: bool = False
+    ) -> NDArray[np.float64]:
+        """The shortest routes' seconds, or the part of them in steps that cannot overlap.
 
-    def layout(self, position: int) -> Layout:
-        compact = self.graph.layouts[self.numbers[position]]
-        dims = dict(zip(self.kept, compact.dims, strict=True))
-        return Layout(tuple(dims.get(d, ()) for d in range(len(self.kind.shape))), compact.partial)
+        Swapping two like dimensions changes no price, so each source is first swapped into its
+        lowest-numbered form, and its targets with it.
+        """
+        swaps = self.mirrors[:, sources].argmin(axis=0)
+        starts = self.rank_of[self.mirrors[swaps, sources]].tolist()
+        rows = self.unhidden_rows if unhidden else self.rows
+        if missing := sorted(set(starts) - rows.keys()):
+            found = self._unhidden(missing) if unhidden else dijkstra(self.matrix, indices=missing)
+            rows.update(zip(missing, found, strict=True))
+        ends = self.rank_of[self.mirrors[:, targets]][swaps]
+        return np.take_along_axis(np.array([rows[start] for start in starts]), ends, 1)
 
-    def distances(self, sources: NDArray[np.int64]) -> NDArray[np.float64]:
-        wanted = sources.tolist()
-        if missing := sorted(set(wanted) - self.rows.keys()):
-            self.rows.update(zip(missing, dijkstra(self.matrix, indices=missing), strict=True))
-        return np.array([self.rows[source] for source in wanted])
-
-    def unhidden_distances(self, sources: NDArray[np.int64]) -> NDArray[np.float64]:
-        """The part of each shortest route's seconds that is in steps which cannot overlap."""
-        distinct, back = np.unique(sources, return_inverse=True)
-        before = dijkstra(self.matrix, indices=distinct, return_predecessors=True)[1]
+    def _unhidden(self, starts: list[int]) -> NDArray[np.float64]:
+        before = dijkstra(self.matrix, indices=starts, return_predecessors=True)[1]
         here = np.broadcast_to(np.arange(before.shape[1]), before.shape)
         before = np.where(before < 0, here, before)
         steps = csr_array((self.unhidden, self.ends.copy(), self.offsets.copy()), self.matrix.shape)
@@ -115,10 +130,10 @@ class _Map:
         # Each pass doubles the length of the stretch that has been added up.
         while not np.array_equal(further := np.take_along_axis(before, before, 1), before):
             total, before = total + np.take_along_axis(total, before, 1), further
-        return total[back]
+        return total
 
-    def route(self, source: Layout, target: Layout) -> tuple[Step, ...] | None:
-        first, at = (int(self.rank_of[self.number(each)]) for each in (source, target))
+    def route(self, source: int, target: int) -> tuple[Step, ...] | None:
+        first, at = int(self.rank_of[source]), int(self.rank_of[target])
         if first not in self.trees:
             self.trees[first] = dijkstra(self.matrix, indices=first, return_predecessors=True)[1]
         steps = []
@@ -128,9 +143,20 @@ class _Map:
                 return None
             row = slice(self.offsets[before], self.offsets[before + 1])
             move = self.graph.moves[self.move_of[row][self.ends[row] == at][0]]
-            steps.append(Step(move.kind, move.axes, self.layout(at), *self.priced(move)))
+            layout = self.graph.layouts[self.numbers[at]]
+            steps.append(Step(move.kind, move.axes, layout, *self.priced(move)))
             at = before
         return tuple(reversed(steps))
+
+
+def _alike(divisors: tuple[int, ...]) -> tuple[int, ...]:
+    """Some dimensions that can all be cut in the same ways."""
+    commonest = max(divisors, key=divisors.count, default=0)
+    return tuple(d for d, each in enumerate(divisors) if each == commonest)[:_MOST_ALIKE]
+
+
+def _compact(layout: Layout, kept: tuple[int, ...]) -> Layout:
+    return Layout(tuple([layout.dims[d] for d in kept]), layout.partial)
 
 
 class Router:
@@ -139,15 +165,27 @@ class Router:
     def __init__(self, sizes: Sizes, prices: Prices) -> None:
         self.sizes = sizes
         self.prices = prices
-        self._maps: dict[tuple[Type, bool, bool], _Map] = {}
+        self._maps: dict[tuple[_Shape, bool, bool], _Map] = {}
+        self._shapes: dict[Type, tuple[_Shape, tuple[int, ...]]] = {}
         self._numbers: dict[tuple[Column, tuple[int, ...], bool], NDArray[np.int64]] = {}
         self._routes: dict[tuple[Type, Layout, Layout, bool], tuple[Step, ...] | None] = {}
 
-    def _map(self, kind: Type, partial: bool, combined: bool) -> _Map:
-        key = (kind, partial, combined and bool(self.prices.combined_bytes))
+    def _map(self, kind: Type, partial: bool, combined: bool) -> tuple[_Map, tuple[int, ...]]:
+        """The map, and the dimensions that it has: those that can be split, in its own order."""
+        if kind not in self._shapes:
+            divisors = [math.gcd(size, math.prod(self.sizes.values())) for size in kind.shape]
+            splits = [
+                d for d, n in enumerate(divisors) if any(n % a == 0 for a in self.sizes.values())
+            ]
+            order = tuple(sorted(splits, key=lambda d: -divisors[d]))
+            most = tuple(divisors[d] for d in order)
+            shape = _Shape(most, kind.size, kind.dtype, kind.itemsize, kind.size in kind.shape)
+            self._shapes[kind] = shape, order
+        shape, kept = self._shapes[kind]
+        key = (shape, partial, combined and bool(self.prices.combined_bytes))
         if key not in self._maps:
             self._maps[key] = _Map(self, *key)
-        return self._maps[key]
+        return self._maps[key], kept
 
     def table(
         self,
@@ -162,22 +200,21 @@ class Router:
         Up to `window` seconds are hidden, of the collectives that can overlap.
         """
         partial = sources.partial or targets.partial
-        found = self._map(kind, partial, combined)
-        positions = []
+        found, kept = self._map(kind, partial, combined)
         for column in (sources, targets):
-            key = (column, found.kept, partial)
-            if key not in self._numbers:
-                self._numbers[key] = np.array([found.number(each) for each in column.layouts])
-            positions.append(found.rank_of[self._numbers[key]])
+            if (column, kept, partial) not in self._numbers:
+                numbers = [found.graph.index[_compact(each, kept)] for each in column.layouts]
+                self._numbers[column, kept, partial] = np.array(numbers)
+        starts, ends = (self._numbers[column, kept, partial] for column in (sources, targets))
         if kind.host:  # no collective reaches the host's memory
-            return np.where(positions[0][:, None] == positions[1], 0.0, np.inf)
-        seconds = found.distances(positions[0])[:, positions[1]]
+            return np.where(starts[:, None] == ends, 0.0, np.inf)
+        seconds = found.between(starts, ends)
         if not window:
             return seconds
         share = self.prices.model.hidden_share
         floor = seconds * share
         if found.unhidden.any():
-            floor = floor + (1 - share) * found.unhidden_distances(positions[0])[:, positions[1]]
+            floor = floor + (1 - share) * found.between(starts, ends, unhidden=True)
         return np.maximum(seconds - window, np.minimum(floor, seconds))
 
     def route(
@@ -188,6 +225,14 @@ class Router:
             return ()
         key = (kind, source, target, combined)
         if key not in self._routes:
-            found = self._map(kind, bool(source.partial or target.partial), combined)
-            self._routes[key] = found.route(source, target)
+            found, kept = self._map(kind, bool(source.partial or target.partial), combined)
+            steps = found.route(*(found.graph.index[_compact(x, kept)] for x in (source, target)))
+
+            def whole(layout: Layout) -> Layout:
+                dims = dict(zip(kept, layout.dims, strict=True))
+                return Layout(
+                    tuple(dims.get(d, ()) for d in range(len(kind.shape))), layout.partial
+                )
+
+            self._routes[key] = steps and tuple(s._replace(layout=whole(s.layout)) for s in steps)
         return self._routes[key]

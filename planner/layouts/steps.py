@@ -74,6 +74,22 @@ def step_graph(mesh: tuple[tuple[str, int], ...], rank: int, partial: bool) -> S
     )
 
 
+@functools.lru_cache(maxsize=64)
+def mirrors(graph: StepGraph, alike: tuple[int, ...]) -> NDArray[np.int64]:
+    """For each reordering of the dimensions `alike`, the layout that each layout becomes."""
+    orders = {axes: None for layout in graph.layouts for axes in (*layout.dims, layout.partial)}
+    code = {axes: number for number, axes in enumerate(orders)}
+    codes = np.array([[code[a] for a in (*each.dims, each.partial)] for each in graph.layouts])
+    weights = np.random.default_rng(0).integers(2**48, size=codes.shape[1])  # for a hash
+    by_key = np.argsort(keys := codes @ weights)
+    found = []
+    for order in itertools.permutations(alike):
+        swapped = codes.copy()
+        swapped[:, alike] = codes[:, order]
+        found.append(by_key[np.searchsorted(keys, swapped @ weights, sorter=by_key)])
+    return np.array(found)
+
+
 def _with(dims: tuple[Axes, ...], d: int, axes: Axes) -> tuple[Axes, ...]:
     return (*dims[:d], axes, *dims[d + 1 :])
 

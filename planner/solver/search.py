@@ -228,7 +228,11 @@ class Search:
         return solve_within(dual.model, dual.likely(share), None, self.engine, gap, _LIKELY_COLUMNS)
 
     def _dive(self, dual: Dual, lift: _Lift) -> None:
-        with dived(dual, self._random, lambda choices: self._mix_in(lift(choices))):
+        def offer(choices: Ints) -> None:
+            self._mix_in(lift(choices))
+            self._check()
+
+        with dived(dual, self._random, offer):
             self._round(dual, dual.bound(3), lift, anyway=True)
             self._widen(dual, lift)
 
@@ -240,8 +244,9 @@ class Search:
         if dual is not None:
             near = Neighbourhoods(best, self.engine, self._useful())
             dive = partial(self._dive, dual, _same)
-            if self.model.num_nodes > _TREE_NODES:
-                if self.model.cells_within(self._useful()) > _TREE_CELLS:
+            wide = self.model.cells_within(self._useful()) > _TREE_CELLS
+            if self.model.num_nodes > _TREE_NODES or (wide and self._tolerance):
+                if wide:
                     moves[0].spent = 2 * clock.work
                 moves += [_Move(dive, share=8, spent=0), _Move(near.step, share=8, spent=0)]
             else:
