@@ -58,7 +58,7 @@ def _dense(every: Axes, *, fsdp: Axes = (), tensor: Axes = (), **others: Axes) -
     batch = tuple(axis for axis in every if axis not in tensor)
     axes = {
         **dict.fromkeys(("batch", "cache_batch", "groups"), batch),
-        **dict.fromkeys(("heads", "cache_heads", "hidden", "vocab"), tensor),
+        **dict.fromkeys(("heads", "cache_heads", "hidden", "routed", "vocab"), tensor),
         "embed": fsdp,
         # A table that is split by columns is read in place, for all the ids of its group.
         "columns": (*tensor, *fsdp),

@@ -13,6 +13,8 @@ from typing import TypeAlias
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from benchmarks.models.case import PyTree
+
 Axes: TypeAlias = tuple[str, ...]
 
 
@@ -60,6 +62,17 @@ def hint(x: jax.Array, *steps: str) -> jax.Array:
         for names in steps:
             x = jax.lax.with_sharding_constraint(x, rules.sharding(x.shape, names))
     return x
+
+
+def gathered(params: PyTree) -> PyTree:
+    """Under FSDP, makes every weight whole, once for both passes. For models with small weights."""
+    if not axes_of("embed"):
+        return params
+
+    # A constraint's transpose would make the gradient whole too, and rule out a reduce-scatter.
+    whole = jax.custom_vjp(lambda x: hint(x, ""))
+    whole.defvjp(lambda x: (hint(x, ""), None), lambda _, gradient: (gradient,))
+    return jax.tree.map(lambda x: whole(x) if isinstance(x, jax.Array) else x, params)
 
 
 def axes_of(name: str) -> Axes | None:

@@ -174,10 +174,11 @@ def experts_with_capacity(
     def matmul(x: jax.Array, kernels: jax.Array) -> jax.Array:
         return jnp.einsum("egci,eio->egco", x, kernels.astype(x.dtype))
 
-    by_group, by_expert = "_ batch _ _", "experts groups _ _"
-    inputs = hint(jnp.einsum("gsec,gsd->egcd", dispatch, tokens), by_group)
-    outputs = swiglu(params, inputs, matmul, (by_expert, "experts groups _ hidden", by_expert))
-    y = jnp.einsum("gsec,egcd->gsd", combine, hint(outputs, by_group))
+    names = ("experts groups _ _", "experts groups _ hidden", "experts groups _ routed")
+    inputs = jnp.einsum("gsec,gsd->egcd", dispatch, hint(tokens, "batch _ routed"))
+    outputs = swiglu(params, hint(inputs, "_ batch _ routed"), matmul, names)
+    y = jnp.einsum("gsec,egcd->gsd", combine, hint(outputs, "_ batch _ routed"))
+    y = hint(y, "batch _ routed")
     return hint(y.reshape(x.shape), llama.RESIDUAL)
 
 

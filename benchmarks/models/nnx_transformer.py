@@ -74,7 +74,7 @@ class Transformer(nnx.Module):
         self.final_norm = nnx.LayerNorm(config.width, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = hint(self.embed(hint(tokens, "lookups _")), "lookups _ embed", "batch _ _", RESIDUAL)
+        x = hint(self.embed(hint(tokens, "lookups _")), "lookups length embed", RESIDUAL)
         x = x + self.positions(jnp.arange(tokens.shape[1]))
         mask = nnx.make_causal_mask(tokens)
         for block in self.blocks:

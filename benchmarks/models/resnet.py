@@ -10,7 +10,7 @@ from flax import linen as nn
 from flax.training import train_state
 
 from benchmarks.models.case import Case, PyTree, make_args
-from benchmarks.models.hints import hint
+from benchmarks.models.hints import gathered, hint
 
 WHOLE, SPLIT = "batch _ _ _", "batch _ _ hidden"
 
@@ -64,7 +64,7 @@ class ResNet(nn.Module):
 
 def train_step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, jax.Array]]:
     def loss_fn(params: PyTree) -> tuple[jax.Array, tuple[jax.Array, PyTree]]:
-        variables = {"params": params, "batch_stats": state.batch_stats}
+        variables = {"params": gathered(params), "batch_stats": state.batch_stats}
         logits, updates = state.apply_fn(
             variables, batch["images"], train=True, mutable=["batch_stats"]
         )

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from benchmarks.models.case import Case, PyTree, make_args
-from benchmarks.models.hints import axes_of, hint
+from benchmarks.models.hints import axes_of, gathered, hint
 
 OPTIMIZER = optax.adamw(1e-3)
 WHOLE, SPLIT = "_ _ _", "hidden _ _"
@@ -103,7 +103,8 @@ def create(config: Config = Config()) -> tuple[UNet, optax.OptState, PyTree]:
 
 
 def loss_fn(model: UNet, batch: PyTree) -> jax.Array:
-    predicted = jax.vmap(model, spmd_axis_name=axes_of("batch"))(batch["images"] + batch["noise"])
+    predict = jax.vmap(gathered(model), spmd_axis_name=axes_of("batch"))
+    predicted = predict(batch["images"] + batch["noise"])
     return jnp.mean((predicted - batch["noise"]) ** 2)
 
 
