@@ -113,9 +113,12 @@ def programs(*, full: bool) -> list[tuple[str, str, str]]:
 
 
 def quick_options(model: str, hardware: str) -> dict[str, Any]:
-    """Smaller tiles make the TPU compiler about three times as quick on large matmuls."""
-    is_slow = hardware != "gpu" and model not in ("decode", "recommender")
-    return {"xla_tpu_scoped_vmem_limit_kib": 4096} if is_slow else {}
+    """Smaller tiles make the TPU compiler about three times as quick on large matmuls.
+
+    With 4 MiB or less it aborts on a cumulative sum.
+    """
+    is_slow = hardware != "gpu" and model != "recommender"
+    return {"xla_tpu_scoped_vmem_limit_kib": 5120} if is_slow else {}
 
 
 def config_for(model: str, batch: str) -> Any:
