@@ -32,7 +32,7 @@ MOST_MIXED = {
     "llama": (LLAMA, "FSDP x TP4"),
     "moe": (moe.Config(layers=1, optimizer="sgd", learning_rate=1.0), "EP x TP4"),
     "resnet": (resnet.Config(stages=(1,), image_size=16), "DP x TP4"),
-    "unet": (unet.Config(levels=1), "DP x TP4"),
+    "unet": (unet.Config(levels=1), "HSDP"),
     "decode": (decode.Config(stop_token=None), "2-D TP"),
     "recommender": (recommender.Config(), "rows x columns"),
 }
