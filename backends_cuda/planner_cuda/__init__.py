@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from planner.backend import Backend, CostModel, Optimization, Request, Topology
+from planner.backend import Backend, CostModel, Fusion, Optimization, Request, Topology
 from planner.hardware import hosts
 from planner.hardware.profile import Profile
 from planner_cuda.compiler import allow_without_driver, compile_only_devices
@@ -24,7 +24,9 @@ def _thresholds(nbytes: int) -> dict[str, int]:
 _OPTIMIZATIONS = (
     Optimization(
         "reduce_scatter",
-        "XLA turns an all-reduce whose result is sharded into a reduce-scatter.",
+        "Partial sums are reduced straight into shards.",
+        # XLA makes most of them unasked, but all-reduces and gathers some batched products.
+        explicit=True,
         disabled_options={"xla_disable_hlo_passes": "reduce-scatter-creator"},
     ),
     Optimization(
@@ -54,6 +56,11 @@ class CudaBackend(Backend):
 
     name = "cuda"
     device_types = ("cuda",)
+    fusion = Fusion(
+        repeats_costly=True,
+        into_reductions=True,
+        scratch={"conv_general_dilated": 1.0, "select_and_scatter_add": 2.5},
+    )
     queue_depth = None
     extra_fields = ("launch_seconds", "ramp", "pair_share", "device")
 

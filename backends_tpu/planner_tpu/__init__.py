@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from planner import Profile
-from planner.backend import Backend, CostModel, Optimization, Request, Topology
+from planner.backend import Backend, CostModel, Fusion, Optimization, Request, Topology
 from planner_tpu import compiler, optimizations, slices
 from planner_tpu.costs import TpuCostModel
 
@@ -18,6 +18,7 @@ class TpuBackend(Backend):
 
     name = "tpu"
     device_types = ("tpu",)
+    fusion = Fusion(repeats_costly=True, into_matmuls=True, into_reductions=True, scratch={})
     queue_depth = None
     extra_fields = (
         *("generation", "chip_config", "topologies", "max_cubes", "wraps_at", "launch_seconds"),

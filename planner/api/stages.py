@@ -50,7 +50,7 @@ class Stages:
         structure = build_structure(
             program,
             group_nodes(program, fixed, pairs),
-            lifetimes(program, frozenset(donated)),
+            lifetimes(program, frozenset(donated), target.compiler.fusion),
             target.costs,
             devices=target.mesh.size,
             limit=options.memory_limit,

@@ -4,6 +4,7 @@ A plugin imports all that it needs from here.
 """
 
 from planner.backend.contract import Backend
+from planner.backend.fusion import Fusion
 from planner.backend.optimization import Optimization
 from planner.hardware.collectives import Collective
 from planner.hardware.costs import CostModel
@@ -14,6 +15,7 @@ __all__ = [
     "Backend",
     "Collective",
     "CostModel",
+    "Fusion",
     "Level",
     "Link",
     "Optimization",

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from planner.backend import shipped
 from planner.backend.compiled import read_collectives
+from planner.backend.fusion import Fusion
 from planner.backend.optimization import (
     DEFERRED_REDUCTION,
     REDUCE_SCATTER,
@@ -40,6 +41,8 @@ class Backend:
     """JAX's names for the platforms whose devices get this backend by default."""
     api_version: int = API_VERSION
     """The version of this contract that the backend needs."""
+    fusion = Fusion()
+    """What its compiler fuses, for the prediction of memory."""
     queue_depth: int | None = 8
     """A planned function waits for its results once in this many calls, or never if `None`.
 

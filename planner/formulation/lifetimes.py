@@ -1,13 +1,15 @@
 """Which values a compiler keeps in memory, and from when to when. Time is an operation's index."""
 
+from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from planner.backend.fusion import Fusion
+from planner.formulation.kernels import fused_values
 from planner.formulation.program import Program
 from planner.graph.ir import Crossing, Graph, Op, Phase, Role
 from planner.rules.einsum import Work
 
-_FUSES_OPERANDS = (Work.CHEAP, Work.FUSED, Work.REDUCE, Work.UPDATE)
 _IN_PLACE = (Work.VIEW, Work.CHEAP, Work.FUSED, Work.UPDATE)
 
 
@@ -34,9 +36,11 @@ class Lifetimes:
     """By operation: a number that grows whenever its scope enters another phase."""
     spans: dict[int, tuple[int, int]]
     """By scope: the first and last time of its region."""
+    scratch: dict[int, float]
+    """By operation: what it holds while it runs, as a multiple of its first result."""
 
 
-def lifetimes(program: Program, donated: frozenset[int]) -> Lifetimes:
+def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Lifetimes:
     """`donated` holds the ports of the donated arguments."""
     graph, rules = program.graph, program.rules
     ops, end = graph.ops, len(graph.ops)
@@ -46,9 +50,7 @@ def lifetimes(program: Program, donated: frozenset[int]) -> Lifetimes:
     storage = [Storage.BORROWED] * len(graph.types)
     born = [0] * len(graph.types)
     until = list(range(end))
-    # The operation whose kernel an operation's operands are read in; -1 if there are several,
-    # or if it needs them in memory.
-    kernel = [-1] * end
+    fused = fused_values(program, fusion)
 
     for index in range(end - 1, -1, -1):
         op, work = ops[index], rules[index].work
@@ -58,45 +60,44 @@ def lifetimes(program: Program, donated: frozenset[int]) -> Lifetimes:
                 until[index] = end
             elif crossing in (Crossing.SHARED, Crossing.SLICED):
                 until[index] = region_of[op.port][1]
-            elif crossing is Crossing.CARRIED and graph.is_outer(op):
-                kernel[index] = index  # its first value is written straight into the carry
-            continue
-        if op.role is Role.SOURCE:
+        elif op.role is Role.SOURCE:
             (value,) = op.results
             storage[value], born[value] = _source(graph, op, donated, region_of, index)
-            if storage[value] is Storage.OWN and _written_back(graph, value, Crossing.CARRIED):
-                carried = graph.ports[op.port].crossing is Crossing.CARRIED
-                storage[value] = Storage.BORROWED if carried else Storage.OWN
-            continue
-        if work in _FUSES_OPERANDS:
-            kernel[index] = index
-        for value in op.results:
-            uses = [user for user, _ in graph.uses[value]]
-            kernels = {kernel[user] for user in uses}
-            alone = len(op.results) == 1 and bool(uses) and op.role is not Role.MOVE
-            same_phase = all(phases[user] == phases[index] for user in uses)
-            if work is Work.VIEW:
-                fused = alone
-            elif work is Work.CHEAP:
-                grows = all(graph.types[v].size < graph.types[value].size for v in op.operands)
-                fused = alone and all(kernel[user] != -1 for user in uses) and (same_phase or grows)
-            else:
-                fused = alone and work is Work.FUSED and same_phase
-                fused = fused and len(kernels) == 1 and min(kernels) >= 0
-            if fused:
-                storage[value] = Storage.FUSED
-                until[index] = max([until[user] for user in uses])
-                kernel[index] = -1 if -1 in kernels else kernels.pop() if len(kernels) == 1 else -2
-            elif work in _IN_PLACE and _written_back(graph, value, Crossing.CARRIED):
+            carried = graph.ports[op.port].crossing is Crossing.CARRIED
+            if fused[value] or (carried and _written_back(graph, value)):
                 storage[value] = Storage.BORROWED
-            else:
-                storage[value] = Storage.OWN
-            born[value] = index + (work in _IN_PLACE)
+        else:
+            for value in op.results:
+                born[value] = index
+                if fused[value]:
+                    storage[value] = Storage.FUSED
+                    until[index] = max([until[index], *[until[u] for u, _ in graph.uses[value]]])
+                elif work not in _IN_PLACE or not _written_back(graph, value):
+                    storage[value] = Storage.OWN
+
+    # An elementwise kernel writes over a buffer of the same size that it is the last to read.
+    freed = Counter(
+        (max([until[user] for user, _ in uses]), graph.types[value].nbytes)
+        for value, uses in enumerate(graph.uses)
+        if uses and storage[value] is Storage.OWN
+    )
+    for index, (op, rule) in enumerate(zip(ops, rules, strict=True)):
+        if op.port < 0 and (rule.work in _IN_PLACE or rule.overwrites):
+            for value in op.results:
+                key = index, graph.types[value].nbytes
+                if freed[key] > 0:
+                    freed[key] -= 1
+                    born[value] += 1
 
     for value, kind in enumerate(graph.types):
         if (kind.host or kind.opaque) and storage[value] is not Storage.FUSED:
             storage[value] = Storage.BORROWED
-    return Lifetimes(storage, born, until, phases, spans)
+    scratch = {
+        index: fusion.scratch[op.eqn.primitive.name]
+        for index, op in enumerate(ops)
+        if op.role is Role.PRIMITIVE and op.eqn.primitive.name in fusion.scratch and op.results
+    }
+    return Lifetimes(storage, born, until, phases, spans, scratch)
 
 
 def _source(
@@ -111,12 +112,12 @@ def _source(
     return Storage.OWN, last + 1 if crossing is Crossing.CHOSEN else first
 
 
-def _written_back(graph: Graph, value: int, crossing: Crossing) -> bool:
-    """Whether a value is what a loop's body returns through such a port."""
+def _written_back(graph: Graph, value: int) -> bool:
+    """Whether a value is what a loop's body returns for a carry."""
     users = (graph.ops[user] for user, _ in graph.uses[value])
     return any(
         op.role is Role.SINK
-        and graph.ports[op.port].crossing is crossing
+        and graph.ports[op.port].crossing is Crossing.CARRIED
         and not graph.is_outer(op)
         for op in users
     )

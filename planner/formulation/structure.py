@@ -147,6 +147,10 @@ def build_structure(
     for value, producer in enumerate(graph.producers):
         if producer >= 0 and not graph.types[value].opaque:
             flows.add(value, last[value])
+    for index, times in lives.scratch.items():
+        value = graph.ops[index].results[0]
+        kind = graph.types[value]._replace(shape=(round(times * graph.types[value].size),))
+        flows.holds.append(Hold(kind, nodes.origins[value], index, index + 1))
     return Structure(
         program,
         nodes,

@@ -101,6 +101,8 @@ class Einsum:
     """Operands that may all be partial sums, making the result one."""
     untouched: tuple[int, ...] = ()
     """Operands of which only a small part is read."""
+    overwrites: bool = False
+    """Whether a `HEAVY` kernel works in its first operand's buffer."""
     local: Callable[..., Sequence[Any]] | None = None
     """`local(split, bind, *blocks)` computes one device's results under `shard_map`. Rules have
     it where XLA would not split the operation, or would move more data than it needs to."""

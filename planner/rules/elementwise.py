@@ -14,6 +14,13 @@ _ARITHMETIC = """
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub tan
     tanh tanpi xor zeta
 """
+_PLAIN = """
+    abs add add_any and ceil clamp complex eq floor ge gt imag integer_pow is_finite le lt max min
+    mul ne neg not one_minus_square or real reduce_precision round select_n shift_left
+    shift_right_arithmetic shift_right_logical sign square sub xor
+"""
+COSTLY = frozenset(_ARITHMETIC.split()) - frozenset(_PLAIN.split())
+"""Those that take many instructions for each element."""
 _IDENTITIES = "layout_constraint name random_clone stage stop_gradient"
 
 

@@ -173,6 +173,7 @@ def scatter(call: Call) -> Einsum:
         [plan.array, plan.indices, plan.slices],
         [plan.array],
         work=Work.HEAVY if adds else Work.UPDATE,
+        overwrites=True,
         summed=joined(plan.loose) if adds else (),
         untouched=(0,),
         local=local,

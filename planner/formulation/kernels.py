@@ -1,0 +1,81 @@
+"""Guesses which values a compiler never writes, since their consumers compute them on the fly.
+
+An elementwise value is fused when all of its consumers can take it in. If they end up in several
+kernels, each computes it again, which a compiler does only where that reads fewer bytes.
+"""
+
+from planner.backend.fusion import Fusion
+from planner.formulation.program import Program
+from planner.graph.ir import Crossing, Role
+from planner.rules.einsum import Work
+from planner.rules.elementwise import COSTLY
+
+_IN_MEMORY = frozenset({-1})
+_MOST_KERNELS = 8
+_MOST_ROOTS = 3
+_ELEMENTWISE = (Work.VIEW, Work.CHEAP, Work.FUSED)
+
+
+def fused_values(program: Program, fusion: Fusion) -> list[bool]:
+    """By value. A slice of a scanned array counts as fused if it is read in place."""
+    graph, rules = program.graph, program.rules
+    barred = {value for op in graph.ops if op.role is Role.BARRIER for value in op.operands}
+    reads = _least_reads(program)
+    fused = [False] * len(graph.types)
+    # By operation: the kernels in which its operands are read.
+    kernels = [_IN_MEMORY] * len(graph.ops)
+    for index in range(len(graph.ops) - 1, -1, -1):
+        op, rule = graph.ops[index], rules[index]
+        users = [kernels[user] for value in op.results for user, _ in graph.uses[value]]
+        readers = users[0] if len(users) == 1 else frozenset().union(*users)
+        takers = bool(users) and -1 not in readers and barred.isdisjoint(op.results)
+        if op.port >= 0:
+            crossing, outer = graph.ports[op.port].crossing, graph.is_outer(op)
+            if op.role is Role.SOURCE:
+                fused[op.results[0]] = crossing is Crossing.SLICED and takers
+            elif crossing is (Crossing.CARRIED if outer else Crossing.STACKED):
+                kernels[index] = frozenset({index})  # written straight into the loop's buffer
+            continue
+        if op.role in (Role.MOVE, Role.REGION, Role.BARRIER):
+            continue
+        if rule.work is Work.VIEW:
+            fuses = bool(users) and len(op.results) == 1
+        elif rule.work not in _ELEMENTWISE or not takers or len(readers) > _MOST_KERNELS:
+            fuses = False
+        elif len(readers) == 1:
+            fuses = True
+        else:
+            count, written = len(readers), sum(graph.types[value].nbytes for value in op.results)
+            repeats = fusion.repeats_costly or op.eqn.primitive.name not in COSTLY
+            fuses = repeats and (count - 1) * reads[index] <= (count + 1) * written
+        if fuses:
+            kernels[index] = readers
+            for value in op.results:
+                fused[value] = True
+        elif _takes_operands(rule.work, bool(rule.flops), fusion):
+            kernels[index] = frozenset({index})
+    return fused
+
+
+def _takes_operands(work: Work, multiplies: bool, fusion: Fusion) -> bool:
+    if work is Work.HEAVY:
+        return multiplies and fusion.into_matmuls
+    return fusion.into_reductions if work is Work.REDUCE else work is not Work.VIEW
+
+
+def _least_reads(program: Program) -> list[int]:
+    """By operation: the bytes of its operands or, if less, of what they are computed from."""
+    graph = program.graph
+    sizes = [kind.nbytes for kind in graph.types]
+    roots: dict[int, frozenset[int]] = {}
+    reads = [0] * len(graph.ops)
+    for index, (op, rule) in enumerate(zip(graph.ops, program.rules, strict=True)):
+        if op.role is not Role.PRIMITIVE or rule.work not in _ELEMENTWISE or not op.results:
+            continue
+        least = sizes[op.results[0]] // 8
+        direct = {value for value in op.operands if sizes[value] >= least}
+        deep = frozenset(root for value in direct for root in roots.get(value, (value,)))
+        reads[index] = min(sum([sizes[value] for value in each]) for each in (direct, deep))
+        if len(deep) <= _MOST_ROOTS:
+            roots.update(dict.fromkeys(op.results, deep))
+    return reads
