@@ -16,4 +16,4 @@ class Fusion:
     """A matrix product or a convolution computes its elementwise operands as it reads them."""
     into_reductions: bool = False
     scratch: Mapping[str, float] = field(default_factory=_ON_CPU.copy)
-    """By primitive: the memory that it needs while it runs, as a multiple of its result."""
+    """By primitive: the memory that it needs while it runs, as a multiple of its largest array."""

@@ -36,8 +36,9 @@ class Lifetimes:
     """By operation: a number that grows whenever its scope enters another phase."""
     spans: dict[int, tuple[int, int]]
     """By scope: the first and last time of its region."""
-    scratch: dict[int, float]
-    """By operation: what it holds while it runs, as a multiple of its first result."""
+    scratch: dict[int, tuple[int, float]]
+    """By operation: its largest array, counting operands and then results, and what multiple of
+    that it holds while it runs."""
 
 
 def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Lifetimes:
@@ -93,11 +94,16 @@ def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Life
         if (kind.host or kind.opaque) and storage[value] is not Storage.FUSED:
             storage[value] = Storage.BORROWED
     scratch = {
-        index: fusion.scratch[op.eqn.primitive.name]
+        index: (_largest(graph, op), fusion.scratch[op.eqn.primitive.name])
         for index, op in enumerate(ops)
         if op.role is Role.PRIMITIVE and op.eqn.primitive.name in fusion.scratch and op.results
     }
     return Lifetimes(storage, born, until, phases, spans, scratch)
+
+
+def _largest(graph: Graph, op: Op) -> int:
+    sizes = [graph.types[value].nbytes for value in op.operands + op.results]
+    return sizes.index(max(sizes))
 
 
 def _source(

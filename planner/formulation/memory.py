@@ -78,7 +78,7 @@ def held_memory(schedule: Schedule, sizes: Sizes) -> Memory:
             elif graph.ops[index].role is Role.SOURCE and graph.is_outer(graph.ops[index]):
                 ends[slot] = index  # a loop needs its carries even if nothing reads them after
     buffers = [Buffer(s, start, ends[s], nbytes[s]) for s, start in starts.items()]
-    for index, times in lives.scratch.items():
-        slot = schedule.actions[index].results[0]
+    for index, (n, times) in lives.scratch.items():
+        slot = (schedule.actions[index].operands + schedule.actions[index].results)[n]
         buffers.append(Buffer(slot, index, index + 1, int(times * nbytes[slot])))
     return Memory(tuple(b for b in buffers if b.start < b.end), structure.constant_bytes, hoisted)

@@ -147,10 +147,13 @@ def build_structure(
     for value, producer in enumerate(graph.producers):
         if producer >= 0 and not graph.types[value].opaque:
             flows.add(value, last[value])
-    for index, times in lives.scratch.items():
-        value = graph.ops[index].results[0]
-        kind = graph.types[value]._replace(shape=(round(times * graph.types[value].size),))
-        flows.holds.append(Hold(kind, nodes.origins[value], index, index + 1))
+    for index, (n, times) in lives.scratch.items():
+        op, member = graph.ops[index], nodes.members[index]
+        kind = graph.types[(op.operands + op.results)[n]]
+        where = End(nodes.of[index], (member.operands + member.results)[n])
+        flows.holds.append(
+            Hold(kind._replace(shape=(round(times * kind.size),)), where, index, index + 1)
+        )
     return Structure(
         program,
         nodes,
