@@ -62,9 +62,15 @@ def _convolution(op: Instruction, image: list[int], kernel: list[int], result: l
     for axis in range(len(image) - 2):
         label, holes = str(axis), along(axis, "lhs_dilate", 1)
         starts = np.arange(outs[label]) * along(axis, "stride", 1) - along(axis, "pad", 0)
-        places = starts[:, None] + np.arange(taps[label]) * along(axis, "rhs_dilate", 1)
-        real = (places >= 0) & (places % holes == 0) & (places // holes < ins[label])
-        count *= int(real.sum())
+        offsets = np.arange(taps[label]) * along(axis, "rhs_dilate", 1)
+        # Sorted by remainder and then by size, the taps that meet real elements form one run.
+        span = int(offsets[-1]) + 1
+        keys = np.sort(offsets % holes * span + offsets)
+        first, last = (
+            np.searchsorted(keys, -starts % holes * span + np.clip(edge - starts, 0, span))
+            for edge in (0, ins[label] * holes)
+        )
+        count *= int((last - first).sum())
     return count
 
 

@@ -76,11 +76,18 @@ def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Life
                 elif work not in _IN_PLACE or not _written_back(graph, value):
                     storage[value] = Storage.OWN
 
-    # An elementwise kernel writes over a buffer of the same size that it is the last to read.
+    # An elementwise kernel writes over a buffer of the same size that it is the last to read,
+    # unless it reads that in another order.
+    shuffled = {
+        value
+        for op in ops
+        if op.role is Role.PRIMITIVE and op.eqn.primitive.name in ("rev", "transpose")
+        for value in op.operands
+    }
     freed = Counter(
         (max([until[user] for user, _ in uses]), graph.types[value].nbytes)
         for value, uses in enumerate(graph.uses)
-        if uses and storage[value] is Storage.OWN
+        if uses and storage[value] is Storage.OWN and value not in shuffled
     )
     for index, (op, rule) in enumerate(zip(ops, rules, strict=True)):
         if op.port < 0 and (rule.work in _IN_PLACE or rule.overwrites):
