@@ -8,6 +8,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from planner.api import refusals, shardings
 from planner.api.executable import Executable
+from planner.api.fallbacks import fallback_notes
 from planner.api.job import Given, Job
 from planner.api.plan import Plan
 from planner.api.signature import (
@@ -43,6 +44,7 @@ class Pipeline:
             self.stages.state,
         )
         self.notes = _notes(self.graph)
+        self.notes += fallback_notes(self.search.structure.program, self.stages.sizes)
 
     def plan(self) -> Plan:
         """The quickest plan that fits. Near the limit, the compiler has the last word on that."""
@@ -133,7 +135,7 @@ def _notes(graph: Graph) -> list[str]:
     """What the plan must say about itself. A primitive without a rule also warns."""
     notes: dict[Any, str] = {}
     for op in graph.ops:
-        if op.role is Role.REGION and op.eqn.primitive.name == "while":
+        if op.role is Role.REGION and not graph.scopes[op.detail[0]].counted:
             where = op.source()
             notes[where] = (
                 f"The while loop at {where} is counted as one trip: its count is unknown."

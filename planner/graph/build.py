@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from planner import compat
 from planner.graph.ir import Context, Crossing, Graph, Op, Phase, Port, Role, Scope, Type
 from planner.graph.prune import prune
+from planner.graph.trips import count_trips
 
 INLINED = compat.CALLS | {"custom_linear_solve", "optimization_barrier"}
 REGIONS = frozenset({"cond", "scan", "while"})
@@ -22,7 +23,7 @@ _MERGED = ("convert_element_type", "dot_general", "reduce_max", "reduce_sum")
 
 def build_graph(jaxpr: Any, *, annotations: bool = True) -> Graph:
     """The live operations of a closed jaxpr. Without `annotations`, its constraints are dropped."""
-    return prune(_Builder(annotations).function(jaxpr))
+    return count_trips(prune(_Builder(annotations).function(jaxpr)))
 
 
 def type_of(aval: Any) -> Type:

@@ -128,6 +128,8 @@ class Scope(NamedTuple):
     """For each run of the parent. An unknown count is one."""
     ports: tuple[int, ...]
     """Its region's ports."""
+    counted: bool = True
+    """Whether `trips` is known."""
 
 
 @dataclass(frozen=True, eq=False)

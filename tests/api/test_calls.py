@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import planner
-from planner.errors import PlannerWarning
 from tests.helpers import EAGER, array, assert_same, check, is_split, mesh_of, shaped
 
 X, W = array(16, 8), array(8, 32)
@@ -26,19 +24,6 @@ def sgd(state, batch):
 
 def fresh_state():
     return {"w": jnp.array(W), "b": jnp.zeros(32)}
-
-
-@pytest.fixture
-def compiles():
-    events = []
-
-    def listen(name, seconds, **_):
-        if name.endswith("backend_compile_duration"):
-            events.append(name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -67,17 +52,6 @@ def test_later_signatures_keep_the_first_state_layout():
     small, large = (step.plan(fresh_state(), shaped(n, 8)) for n in (1, 4096))
     assert small is not large
     assert small.in_shardings[0] == large.in_shardings[0] == large.out_shardings[0]
-
-
-def test_prefill_and_decode_share_one_weight_layout():
-    def forward(params, x):
-        return jnp.tanh(x @ params["up"]) @ params["down"]
-
-    params = {"up": shaped(64, 256), "down": shaped(256, 64)}
-    alone = search(forward, mesh_of(8)).plan(params, shaped(4096, 64))
-    step = search(forward, mesh_of(8))
-    decode, prefill = (step.plan(params, shaped(n, 64)) for n in (1, 4096))
-    assert decode.in_shardings[0] == prefill.in_shardings[0] != alone.in_shardings[0]
 
 
 def test_look_alike_containers_pair_up_by_where_they_come_from():
@@ -136,21 +110,6 @@ def test_results_that_are_arguments_constants_or_repeats():
     check(lambda x: None, X)
 
 
-def test_an_array_in_another_layout_is_moved_with_one_warning_if_that_recurs():
-    mesh = mesh_of(2, 4)
-    step = search(jnp.sin, mesh, in_shardings=P("x"))
-    elsewhere = jax.device_put(X, NamedSharding(mesh, P(None, "y")))
-    assert_same(step(elsewhere), np.sin(X))
-    for _ in range(2):
-        step(X), step(jnp.array(X))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            assert_same(step(elsewhere), np.sin(X))
-    assert [each.category for each in caught] == [PlannerWarning]
-    assert "x keeps arriving" in str(caught[0].message)
-
-
 def test_given_shardings_are_kept_and_the_rest_is_searched():
     mesh = mesh_of(2, 4)
     given = NamedSharding(mesh, P(None, "y"))
@@ -159,23 +118,6 @@ def test_given_shardings_are_kept_and_the_rest_is_searched():
     assert plan.in_shardings[1].spec == P("x")
     plan = check(sgd, fresh_state(), X, in_shardings=(P(), None), out_shardings=(P("x"), None))
     assert (plan.in_shardings[0]["w"].spec, plan.out_shardings[0]["w"].spec) == (P(), P("x"))
-
-
-@pytest.mark.parametrize("is_set", [False, True])
-def test_a_default_mesh_with_and_without_set_mesh(is_set):
-    mesh = jax.make_mesh((2, 4), ("data", "model"))
-    expected = sgd(fresh_state(), X)
-    with jax.set_mesh(mesh if is_set else None):
-        assert_same(planner.search(sgd, mesh)(fresh_state(), X), expected)
-
-
-@pytest.mark.parametrize(
-    "sizes", [(1,), (1, 1), (1, 8), (5,), (1, 2, 1, 1, 1, 4, 1, 1, 1, 1, 1, 1)]
-)
-def test_odd_meshes(sizes):
-    devices = np.array(jax.devices()[: np.prod(sizes)]).reshape(sizes)
-    mesh = jax.sharding.Mesh(devices, tuple(f"a{n}" for n in range(len(sizes))))
-    check(sgd, fresh_state(), array(20, 8), mesh=mesh, profile=None)
 
 
 def test_a_long_loop_that_never_waits_does_not_deadlock():

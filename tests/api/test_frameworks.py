@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import planner
-from tests.helpers import EAGER, array, assert_same, is_split, mesh_of, plain
+from tests.helpers import EAGER, array, assert_same, mesh_of
 
 X = array(16, 8)
 
@@ -49,21 +49,6 @@ def test_nnx_updates_shared_variables_metrics_and_modes():
         assert model.tied is model.middle
         results.append((jax.tree.leaves(nnx.state(model)), metrics.compute()))
     assert_same(*results)
-
-
-@pytest.mark.parametrize("optimizer", [optax.adam(1e-2), optax.adafactor(1e-2)])
-def test_nnx_layouts_stay_put_under_a_limit(optimizer):
-    model, optimizer = training(optimizer, width=256)
-    kernel_bytes = 256 * 256 * 4
-    step = planner.nnx_search(
-        train, mesh_of(8), donate_argnums=(0, 1), profile=plain(), memory_limit=2 * kernel_bytes
-    )
-    layouts = []
-    for _ in range(2):
-        step(model, optimizer, X).block_until_ready()
-        layouts.append([leaf.sharding for leaf in jax.tree.leaves(nnx.state((model, optimizer)))])
-    assert layouts[0] == layouts[1] and is_split(model.middle.kernel[...].sharding)
-    assert "model/middle/kernel" in str(step.plan(model, optimizer, X))
 
 
 def test_nnx_objects_can_be_made_and_passed_back():

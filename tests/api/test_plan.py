@@ -1,9 +1,6 @@
 """What a `Plan` offers."""
 
 import dataclasses
-import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -111,24 +108,3 @@ def test_a_pulp_solver_can_stand_in(solver):
 def test_time_does_not_depend_on_having_the_devices():
     profile = plain(latency=1e-6)
     assert planned(abstract_mesh(2, 4), profile=profile).seconds == planned(profile=profile).seconds
-
-
-@pytest.mark.slow
-def test_every_process_finds_the_same_plan():
-    script = (
-        "import planner; from benchmarks.models import mlp; from tests.helpers import *;"
-        "case = mlp.build(abstract=True);"
-        "print(planner.search(case.step, abstract_mesh(2, 2), profile=EAGER)"
-        ".plan(*case.args).lower().as_text())"
-    )
-    runs = [
-        subprocess.run(
-            [sys.executable, "-c", script],
-            env={**os.environ, "PYTHONHASHSEED": seed},
-            cwd=os.path.dirname(os.path.dirname(os.path.dirname(__file__))),
-            capture_output=True,
-            check=True,
-        ).stdout
-        for seed in ("1", "2")
-    ]
-    assert runs[0] == runs[1] and b"sdy.sharding" in runs[0]

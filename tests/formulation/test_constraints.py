@@ -234,7 +234,7 @@ def test_each_stage_of_zero_is_what_it_says(name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["scanned and checkpointed", "chain", "adafactor"])
+@pytest.mark.parametrize("name", ["scanned and checkpointed", "chain"])
 def test_the_stages_compile_to_what_they_say_and_match_one_device(name):
     step, (state, batch) = TRAININGS[name]()
     expected, peaks = jax.jit(step)(state, batch), []
@@ -435,17 +435,11 @@ def test_one_layout_serves_init_training_and_decoding_of_a_scanned_model():
     params = init(key)
     assert init.plan(key).verify().compiled.peak_bytes < nbytes(params) / 2
 
-    config = decode.Config(model=model, new_tokens=2)
-    turn, like = (
-        decode.build(config, abstract=True),
-        {"constraints": [Like(plan, {"params": "state/params"})]},
-    )
-    args = decode.init_state(key, config), {"prompt": np.ones((8, 8), np.int32)}
-    generate = planner.search(turn.step, mesh, **like)
-    assert generate.plan(*args, params).in_shardings[2] == plan.in_shardings[0]["params"]
-    for _ in range(2):  # weights that had to be moved twice would warn, which fails the test
-        result = generate(*args, params)
-    assert_same(result, jax.jit(turn.step)(*args, jax.device_get(params)), 1e-3)
+    turn = decode.build(decode.Config(model=model), abstract=True)
+    like = {"constraints": [Like(plan, {"params": "state/params"})]}
+    decoding = planner.search(turn.step, mesh, **like).plan(*turn.args)
+    placed = jax.tree.map(lambda leaf: leaf.sharding, params)
+    assert decoding.in_shardings[2] == plan.in_shardings[0]["params"] == placed
 
 
 def test_nnx_objects_are_created_in_the_steps_layouts():

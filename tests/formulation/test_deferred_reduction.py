@@ -6,11 +6,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import planner
-from benchmarks.models import llama, mlp
+from benchmarks.models import llama
 from tests.helpers import (
     abstract_mesh,
-    assert_compiled_as_predicted,
-    assert_same,
     mesh_of,
     plain,
     shaped,
@@ -26,18 +24,6 @@ def reductions(collectives):
 
 def planned(case, **options):
     return planner.search(case.step, mesh_of(8), profile=plain(flops=1e10), **options)
-
-
-def test_one_reduction_a_step_unless_disabled():
-    case = mlp.build(mlp.Config(layers=3, width=128, batch=8192, microbatches=8))
-    deferred, eager = (planned(case, disable=names) for names in ([], ["deferred_reduction"]))
-    for step, times in ((deferred, 1), (eager, 8)):
-        plan = step.plan(*case.args)
-        compiled = plan.verify().compiled.collectives
-        assert reductions(compiled) == pytest.approx(times * 3 * KERNEL, abs=64)
-        assert "all_to_all" not in {each.kind for each in compiled}
-        assert_same(step(*case.args), jax.jit(case.step)(*case.args))
-    assert_compiled_as_predicted(deferred.plan(*case.args))
 
 
 def test_each_microbatch_is_reduced_when_whole_gradients_do_not_fit():

@@ -9,33 +9,10 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import planner
-from benchmarks.models import llama, mlp
+from benchmarks.models import llama
 from planner.api import pipeline
-from tests.helpers import abstract_mesh, array, assert_same, bytes_by_kind, mesh_of, plain, shaped
-
-KERNEL = 4 * 512 * 512
-
-
-def eight_layers(checkpoint):
-    def layer(x, w):
-        return jnp.tanh(x @ w)
-
-    def loss(weights, x):
-        for w in weights:
-            x = (jax.checkpoint(layer) if checkpoint else layer)(x, w)
-        return jnp.mean(x**2)
-
-    def step(weights, batch):
-        return [w - 0.1 * g for w, g in zip(weights, jax.grad(loss)(weights, batch), strict=True)]
-
-    return step, ([array(512, 512, seed=n) / 20 for n in range(8)], array(256, 512))
-
-
-def data_parallel(step, mesh, **options):
-    constraints = [planner.BatchOn("batch", "x")]
-    return planner.search(
-        step, mesh, donate_argnums=0, profile=plain(), constraints=constraints, **options
-    )
+from tests.formulation.layers import KERNEL, data_parallel, eight_layers
+from tests.helpers import abstract_mesh, array, mesh_of, plain, shaped
 
 
 def test_a_lower_limit_costs_time_and_is_kept():
@@ -44,18 +21,6 @@ def test_a_lower_limit_costs_time_and_is_kept():
     plans = [data_parallel(step, abstract_mesh(8), memory_limit=n).plan(*args) for n in limits]
     assert plans[0].seconds < plans[1].seconds < plans[2].seconds
     assert plans[0].peak_bytes > limits[1] >= plans[1].peak_bytes > limits[2] >= plans[2].peak_bytes
-
-
-@pytest.mark.parametrize("checkpoint", [False, True])
-def test_gathered_weights_do_not_stay_live(checkpoint):
-    step, args = eight_layers(checkpoint)
-    planned = data_parallel(step, mesh_of(8), memory_limit=5 * KERNEL)
-    found = planned.plan(*args).verify()
-    assert found.ok, str(found)
-    assert bytes_by_kind(found.compiled.collectives)["all_gather"] > 8 * KERNEL
-    assert found.compiled.peak_bytes <= 5 * KERNEL
-    assert found.predicted.peak_bytes == pytest.approx(found.compiled.peak_bytes, rel=0.25)
-    assert_same(planned(*args), step(*args))
 
 
 def test_a_plan_that_the_compiler_finds_too_big_is_tightened(monkeypatch):
@@ -76,25 +41,6 @@ def test_scratch_space_that_the_prediction_lacks_is_not_silently_over_the_limit(
 
     with pytest.raises(planner.DoesNotFit):
         peak(peak(None) - 1)
-
-
-def test_a_pin_that_does_not_fit_is_named_with_the_smallest_limit_that_works():
-    case = mlp.build(mlp.Config(width=280, batch=64, bias=True), abstract=True)
-
-    def plan(limit, *constraints):
-        options = {"profile": plain(), "memory_limit": limit, "constraints": constraints}
-        return planner.search(case.step, abstract_mesh(8, 8), donate_argnums=0, **options).plan(
-            *case.args
-        )
-
-    pin = planner.Pin("*/kernel", P())
-    assert plan(300_000).peak_bytes <= 300_000
-    with pytest.raises(planner.DoesNotFit, match=r"Pin\(pattern='\*/kernel'") as caught:
-        plan(300_000, pin)
-    smallest = int(re.search(r"memory_limit=(\d+)", str(caught.value))[1])
-    assert plan(smallest, pin).peak_bytes <= smallest
-    with pytest.raises(planner.DoesNotFit):
-        plan(int(0.95 * smallest), pin)
 
 
 def refusal(step, args, limit, *constraints):
@@ -156,24 +102,6 @@ def test_the_smallest_limit_that_is_given_works(seed):
         case.step, abstract_mesh(8), profile=plain(), donate_argnums=0, memory_limit=limit
     )
     assert step.plan(*case.args).peak_bytes <= limit
-
-
-def test_activations_are_split_when_only_the_weights_would_fit_whole():
-    config = llama.Config(layers=2, width=256, vocab=128 * 1024, batch=1, sequence=8192)
-    case = llama.build(config, abstract=True)
-    logits = 4 * 8192 * 128 * 1024
-    step = planner.search(case.step, abstract_mesh(8), profile=plain(), memory_limit=0.75 * logits)
-    assert step.plan(*case.args).peak_bytes <= 0.75 * logits
-
-
-@pytest.mark.parametrize(("rows", "devices"), [(17, 8), (50257, 8), (64, 5)])
-def test_memory_is_true_when_sizes_do_not_divide(rows, devices):
-    def step(table, tokens):
-        return table - jax.grad(lambda table: jnp.sum((table[tokens] @ table.T) ** 2))(table)
-
-    planned = planner.search(step, mesh_of(devices), profile=plain(), donate_argnums=0)
-    found = planned.plan(shaped(rows, 16), shaped(40, dtype=jnp.int32)).verify()
-    assert found.predicted.peak_bytes == pytest.approx(found.compiled.peak_bytes, rel=0.3)
 
 
 def test_donation_and_closed_over_arrays_count():

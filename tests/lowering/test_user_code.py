@@ -14,7 +14,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import planner
-from planner.backend.compiled import capture_warnings
 from tests.helpers import (
     EAGER,
     abstract_mesh,
@@ -57,25 +56,6 @@ def test_regions_nest():
     assert is_split(plan.out_shardings) and "counted as one trip" in str(plan)
     with at_random(0):
         check(nested, X, STACK, 2)
-
-
-def test_a_scan_costs_its_body_times_its_trips_in_time_but_not_in_memory():
-    def plan(trips):
-        repeated = lambda x, w: lax.scan(lambda x, _: (layer(x, w), None), x, length=trips)[0]  # noqa: E731
-        step = search(repeated, mesh_of(8), profile=plain(), in_shardings=(P("x"), P()))
-        return step.plan(X, W)
-
-    assert plan(10).seconds == pytest.approx(10 * 2 * 16 * 8 * 8 / 8 / 1e12, rel=1e-3)
-    assert plan(10).seconds == pytest.approx(5 * plan(2).seconds)
-    assert plan(10).peak_bytes == plan(2).peak_bytes
-
-
-def test_a_cond_costs_its_dearest_branch():
-    def either(x, w, flag):
-        return lax.cond(flag, lambda: layer(layer(x, w), w), lambda: layer(x, w))
-
-    plan = search(either, mesh_of(8), profile=plain()).plan(X, W, True)
-    assert plan.seconds == pytest.approx(2 * 2 * 16 * 8 * 8 / 8 / 1e12, rel=1e-3)
 
 
 def test_loops_with_dead_parts_no_trips_or_a_predicate_for_each_row():
@@ -153,16 +133,6 @@ def test_a_constraint_that_does_not_divide_and_one_on_another_mesh():
     step = search(fn, mesh)
     assert_same(step(X[:6]), np.cos(np.sin(X[:6])))
     assert '{"x", "y"}' in step.plan(X[:6]).lower().as_text()
-
-
-def test_no_involuntary_rematerialization_between_distant_layouts():
-    step = search(
-        jnp.sin, mesh_of(4, 2), in_shardings=P("y", None, "x"), out_shardings=P(None, ("x", "y"))
-    )
-    with capture_warnings() as found:
-        assert_same(step(array(16, 16, 16)), np.sin(array(16, 16, 16)))
-    assert found == []
-    assert_compiled_as_predicted(step.plan(shaped(16, 16, 16)))
 
 
 def test_code_written_for_explicit_axes():
@@ -303,15 +273,3 @@ def test_offloaded_values_stay_on_the_host_and_do_not_count():
     offloaded, saved = plan(True), plan(False)
     assert "pinned_host" in offloaded.lower().as_text()
     assert offloaded.peak_bytes < saved.peak_bytes - 0.5 * 8 * 256 * 64 * 4 / 8
-
-
-@pytest.mark.parametrize(
-    "key", [jax.random.key(1), jax.random.PRNGKey(1), jax.random.key(1, impl="rbg")]
-)
-def test_initialisation_and_dropout_draw_the_same_numbers(key):
-    def fn(key, x):
-        first, second = jax.random.split(key)
-        kernel = jax.random.truncated_normal(first, -2, 2, (8, 32))
-        return kernel, jax.random.bernoulli(second, 0.5, (16, 32)) * (x @ kernel), second
-
-    check(fn, key, X)

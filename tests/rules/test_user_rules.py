@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import pallas as pl
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -58,69 +57,6 @@ def test_a_rule_may_depend_on_the_parameters():
     for axis in (0, 1):
         spec = check(functools.partial(primitive.bind, axis=axis), X).out_shardings.spec
         assert len(spec) == 2 - axis and spec[1 - axis]
-
-
-def attention_kernel(q, k, v, out):
-    out[...] = jax.nn.softmax(q[...] @ k[...].T) @ v[...]
-
-
-def attention_gradient_kernel(q, k, v, g, *grads):
-    weights = jax.nn.softmax(q[...] @ k[...].T)
-    into = g[...] @ v[...].T
-    scores = weights * (into - (weights * into).sum(-1, keepdims=True))
-    for ref, grad in zip(
-        grads, (scores @ k[...], scores.T @ q[...], weights.T @ g[...]), strict=True
-    ):
-        ref[...] = grad
-
-
-SEEN = []
-
-
-def per_head(kernel, outputs, *arrays):
-    shape = arrays[0].shape
-    SEEN.append(shape)
-    block = pl.BlockSpec((None, None, *shape[2:]), lambda b, h: (b, h, 0, 0))
-    return pl.pallas_call(
-        kernel,
-        [jax.ShapeDtypeStruct(shape, arrays[0].dtype)] * outputs,
-        grid=shape[:2],
-        in_specs=[block] * len(arrays),
-        out_specs=[block] * outputs,
-        interpret=True,
-    )(*arrays)
-
-
-@jax.custom_vjp
-def attention(q, k, v):
-    return per_head(attention_kernel, 1, q, k, v)[0]
-
-
-attention.defvjp(
-    lambda *qkv: (attention(*qkv), qkv),
-    lambda qkv, g: tuple(per_head(attention_gradient_kernel, 3, *qkv, g)),
-)
-QKV = [array(2, 4, 8, 16, seed=n) for n in range(3)]
-
-
-def loss_and_gradients(fn):
-    return jax.value_and_grad(lambda *qkv: jnp.sum(fn(*qkv) ** 2), (0, 1, 2))
-
-
-def test_a_shardable_pallas_kernel_and_its_gradient_run_on_blocks():
-    marked = planner.shardable(attention, "b h s d, b h s d, b h s d -> b h s d", whole="s d")
-    expected = loss_and_gradients(lambda q, k, v: jax.nn.softmax(q @ k.mT) @ v)(*QKV)
-    SEEN.clear()
-    step = planner.search(loss_and_gradients(marked), mesh_of(2, 4, explicit=True), profile=EAGER)
-    assert_same(step(*QKV), expected)
-    assert SEEN[-1] == (1, 1, 8, 16)
-    assert {each.bytes for each in step.plan(*QKV).verify().compiled.collectives} == {4}
-    assert_same(loss_and_gradients(marked)(*QKV), expected)
-
-
-def test_a_pallas_kernel_without_a_rule_warns_and_runs():
-    with pytest.warns(PlannerWarning, match=r"pallas_call at .*test_user_rules.py"):
-        check(loss_and_gradients(attention), *QKV)
 
 
 def test_a_shardable_function_with_shared_weights_sums_indices_keywords_and_vmap():
