@@ -18,7 +18,9 @@ class TpuBackend(Backend):
 
     name = "tpu"
     device_types = ("tpu",)
-    fusion = Fusion(repeats_costly=True, into_matmuls=True, into_reductions=True, scratch={})
+    fusion = Fusion(
+        repeats_costly=True, into_matmuls=True, into_reductions=True, scratch={}, table_lanes=128
+    )
     queue_depth = None
     extra_fields = (
         *("generation", "chip_config", "topologies", "max_cubes", "wraps_at", "launch_seconds"),

@@ -15,6 +15,7 @@ from benchmarks.experts.pricing import Facts, price
 from benchmarks.experts.store import Store, compiler_of, digest, sources, versions
 from planner.api.target import Target, resolve
 
+_TRIES = 4
 _RECIPES = (
     *sorted(Path(models.__file__).parent.glob("*.py")),
     *(Path(__file__).with_name(name) for name in ("by_hand.py", "layouts.py")),
@@ -38,6 +39,8 @@ class Ours:
     priced: Priced
     predicted_seconds: float
     predicted_peak: int
+    tries: int
+    """How many searches it took, each under a lower limit, for the compiled peak to fit."""
 
 
 @dataclass(frozen=True)
@@ -109,21 +112,29 @@ class Contest:
         if not search:
             return cell()
         print(*self.labels, rule, "searching", file=sys.stderr)
-        step = planner.search(
-            self.case.step,
-            self.where,
-            donate_argnums=self.case.donate_argnums,
-            memory_limit=limit,
-            compiler_options=self.compiler_options,
-        )
-        start = time.perf_counter()
-        try:
-            plan = step.plan(*self.case.args)
-        except planner.PlannerError as error:
-            return cell(None, time.perf_counter() - start, f"{type(error).__name__}: {error}")
-        seconds = time.perf_counter() - start
-        key = self.store.compile(self.target, plan.lower(), plan.compile)
-        return cell(Ours(self._priced("planner", key), plan.seconds, plan.peak_bytes), seconds)
+        # With attached devices `plan()` reads the compiler's peak, and tightens if it is over. A
+        # Cluster has none, so that is done here, as the manual tells its users to.
+        allowed, seconds, ours = limit, 0.0, None
+        for tries in range(1, _TRIES + 1):
+            step = planner.search(
+                self.case.step,
+                self.where,
+                donate_argnums=self.case.donate_argnums,
+                memory_limit=allowed,
+                compiler_options=self.compiler_options,
+            )
+            start = time.perf_counter()
+            try:
+                plan = step.plan(*self.case.args)
+            except planner.PlannerError as error:
+                return cell(ours, seconds, f"{type(error).__name__}: {error}".splitlines()[0])
+            seconds += time.perf_counter() - start
+            key = self.store.compile(self.target, plan.lower(), plan.compile)
+            ours = Ours(self._priced("planner", key), plan.seconds, plan.peak_bytes, tries)
+            if ours.priced.facts.fits(limit):
+                break
+            allowed = int(plan.peak_bytes * min(limit / (ours.priced.facts.peak or limit), 0.97))
+        return cell(ours, seconds)
 
     def _hand(self, name: str, layout: by_hand.ByHand) -> str:
         print(*self.labels, name, file=sys.stderr)

@@ -30,7 +30,8 @@ def row(cell: Cell) -> str:
     entries += ["-" if cell.ratio is None else f"{cell.ratio:.3f}" if cell.ratio else "LOSS"]
     if ours:
         entries += [_ms(ours.predicted_seconds), _gib(ours.predicted_peak)]
-        entries += [_gib(ours.priced.facts.peak), "yes" if cell.fits else "NO"]
+        fits = "yes" if ours.tries == 1 else f"at try {ours.tries}"
+        entries += [_gib(ours.priced.facts.peak), fits if cell.fits else "NO"]
     else:
         entries += ["-", "-", "-", cell.error.partition(":")[0] or "-"]
     return line([*entries, "-" if cell.search_seconds is None else f"{cell.search_seconds:.1f}"])

@@ -8,7 +8,6 @@ from jax.sharding import Mesh, PartitionSpec
 
 from planner.api import refusals, shardings
 from planner.api.executable import Executable
-from planner.api.fallbacks import fallback_notes
 from planner.api.job import Given, Job
 from planner.api.plan import Plan
 from planner.api.signature import (
@@ -36,15 +35,13 @@ _CHECKS = 4
 
 class Pipeline:
     def __init__(self, job: Job, progress: Progress | None = None) -> None:
-        self.job = job
-        self.stages = Stages(job, time.monotonic() + job.options.time_limit, progress)
-        self.graph, self.search, self.state = (
-            self.stages.graph,
-            self.stages.search,
-            self.stages.state,
-        )
+        self.job, self.progress = job, progress
+        self._use(Stages(job, time.monotonic() + job.options.time_limit, progress))
         self.notes = _notes(self.graph)
-        self.notes += fallback_notes(self.search.structure.program, self.stages.sizes)
+
+    def _use(self, stages: Stages) -> None:
+        self.stages = stages
+        self.graph, self.search, self.state = stages.graph, stages.search, stages.state
 
     def plan(self) -> Plan:
         """The quickest plan that fits. Near the limit, the compiler has the last word on that."""
@@ -59,6 +56,9 @@ class Pipeline:
                 return plan
             allowed = int(plan.peak_bytes * min(limit / peak, 0.97))
 
+        if not self.stages.is_frugal:
+            self._use(Stages(self.job, self.stages.deadline, self.progress, frugal=True))
+            return self.plan()
         outcome = self.search.smallest()
         if outcome is None:
             raise refusals.impossible(self.stages)

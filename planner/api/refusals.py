@@ -136,4 +136,4 @@ def _relaxed(stages: Stages, kept: Collection[str]) -> Stages:
         out_shardings=[each if "out_shardings" in kept else None for each in job.out_shardings],
         earlier=job.earlier if EARLIER in kept else {},
     )
-    return Stages(relaxed, stages.deadline)
+    return Stages(relaxed, stages.deadline, frugal=True)

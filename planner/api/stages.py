@@ -10,7 +10,7 @@ from planner.api.target import Target
 from planner.backend import optimization
 from planner.errors import PlannerError
 from planner.formulation.constraints import Forbid, IgnoreAnnotations
-from planner.formulation.lifetimes import lifetimes
+from planner.formulation.lifetimes import Lifetimes, lifetimes, stored_peak
 from planner.formulation.nodes import group_nodes
 from planner.formulation.paths import Leaf
 from planner.formulation.pins import Pins
@@ -19,38 +19,58 @@ from planner.formulation.rounds import Search
 from planner.formulation.structure import build_structure
 from planner.formulation.tables import Tables
 from planner.graph.build import build_graph
+from planner.graph.casts import hoist_casts
 from planner.graph.ir import Graph, Role
+from planner.graph.scatters import fold_scatters
 from planner.hardware.collectives import REDUCE_SCATTER
 from planner.layouts.prices import Prices
 from planner.layouts.routes import Router
 from planner.report.progress import Progress
 
 _NO_LIMIT = 2**61
+_ROOM_TO_HOIST = 0.7
+"""Casts stay in their loops if a perfect split would otherwise fill this share of the limit."""
 
 
 class Stages:
-    def __init__(self, job: Job, deadline: float, progress: Progress | None = None) -> None:
+    def __init__(
+        self, job: Job, deadline: float, progress: Progress | None = None, *, frugal: bool = False
+    ) -> None:
+        """Unless it is `frugal`, it moves casts out of loops where that leaves enough memory."""
         self.job, self.deadline = job, deadline
         options, target = job.options, job.target
         used = target.optimizations
         annotations = not any(isinstance(each, IgnoreAnnotations) for each in options.constraints)
-        graph = build_graph(job.traced.jaxpr, annotations=annotations)
+        graph = fold_scatters(build_graph(job.traced.jaxpr, annotations=annotations))
         _check(graph, target)
         self.results = job.traced.places
         self.paths = tuple(place.path for place in (*job.places, *self.results))
         self.state = dict(state_pairs(graph, job.places, self.results))
-        program = build_program(graph, through_loops=optimization.DEFERRED_REDUCTION in used)
+        donated = frozenset(
+            port for port, place in zip(graph.arguments, job.places, strict=True) if place.donated
+        )
+
+        def analysed(graph: Graph) -> tuple[Program, Lifetimes]:
+            program = build_program(graph, through_loops=optimization.DEFERRED_REDUCTION in used)
+            return program, lifetimes(program, donated, target.compiler.fusion)
+
+        hoisted = graph if frugal or target.mesh.size == 1 else hoist_casts(graph)
+        program, lives = analysed(hoisted)
+        self.is_frugal = hoisted is graph
+        if not self.is_frugal:
+            least = stored_peak(program.graph, lives) / target.mesh.size
+            self.is_frugal = least > _ROOM_TO_HOIST * options.memory_limit
+            program, lives = analysed(graph) if self.is_frugal else (program, lives)
         self.graph = program.graph
 
         self.pins = self._pins(program)
         program, fixed, pairs = self.pins.resolve()
         linked = {argument for argument, _ in pairs}
         self.state = {a: b for a, b in self.state.items() if graph.arguments[a] in linked}
-        donated = [p for p, place in zip(graph.arguments, job.places, strict=True) if place.donated]
         structure = build_structure(
             program,
             group_nodes(program, fixed, pairs),
-            lifetimes(program, frozenset(donated), target.compiler.fusion),
+            lives,
             target.costs,
             devices=target.mesh.size,
             limit=options.memory_limit,

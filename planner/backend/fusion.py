@@ -17,3 +17,7 @@ class Fusion:
     into_reductions: bool = False
     scratch: Mapping[str, float] = field(default_factory=_ON_CPU.copy)
     """By primitive: the memory that it needs while it runs, as a multiple of its largest array."""
+    table_lanes: int = 1
+    """A gather or a scatter of rows first pads them to a multiple of this length."""
+    packing: float = 1.1
+    """Temporaries take this multiple of their size, since they cannot be packed without gaps."""

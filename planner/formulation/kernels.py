@@ -52,7 +52,10 @@ def fused_values(program: Program, fusion: Fusion) -> list[bool]:
             kernels[index] = readers
             for value in op.results:
                 fused[value] = True
-        elif _takes_operands(rule.work, bool(rule.flops), fusion):
+        elif (
+            _takes_operands(rule.work, bool(rule.flops), fusion)
+            or op.eqn.primitive.name == "gather"
+        ):
             kernels[index] = frozenset({index})
     return fused
 

@@ -1,13 +1,16 @@
 """Which values a compiler keeps in memory, and from when to when. Time is an operation's index."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from planner.backend.fusion import Fusion
 from planner.formulation.kernels import fused_values
 from planner.formulation.program import Program
-from planner.graph.ir import Crossing, Graph, Op, Phase, Role
+from planner.graph.ir import Crossing, Graph, Op, Phase, Role, Type
+from planner.layouts.layout import Layout, Sizes
 from planner.rules.einsum import Work
 
 _IN_PLACE = (Work.VIEW, Work.CHEAP, Work.FUSED, Work.UPDATE)
@@ -24,6 +27,21 @@ class Storage(Enum):
     """In a buffer that another value accounts for."""
 
 
+class Scratch(NamedTuple):
+    """What an operation holds while it runs, in terms of one of its arrays."""
+
+    array: int
+    """Its position among the operands and then the results."""
+    times: float
+    lanes: int
+    """The array's rows are padded to a multiple of this length."""
+
+    def nbytes(self, kind: Type, layout: Layout, sizes: Sizes) -> int:
+        row = kind.shape[-1] // Layout(layout.dims[-1:]).blocks(sizes) if kind.shape[1:] else 0
+        padding = -row % self.lanes / row if row else 0.0
+        return int((self.times + padding) * kind.nbytes / layout.blocks(sizes))
+
+
 @dataclass(frozen=True, eq=False)
 class Lifetimes:
     storage: list[Storage]
@@ -36,9 +54,17 @@ class Lifetimes:
     """By operation: a number that grows whenever its scope enters another phase."""
     spans: dict[int, tuple[int, int]]
     """By scope: the first and last time of its region."""
-    scratch: dict[int, tuple[int, float]]
-    """By operation: its largest array, counting operands and then results, and what multiple of
-    that it holds while it runs."""
+    last: list[int]
+    """By value: when it is last read."""
+    scratch: dict[int, Scratch]
+    """By operation."""
+    packing: float
+    """The memory that a temporary byte takes, with the gaps between buffers."""
+    outer: frozenset[int]
+    """The arguments and the results, which have buffers of their own size."""
+
+    def packing_of(self, value: int) -> float:
+        return 1.0 if value in self.outer else self.packing
 
 
 def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Lifetimes:
@@ -84,8 +110,9 @@ def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Life
         if op.role is Role.PRIMITIVE and op.eqn.primitive.name in ("rev", "transpose")
         for value in op.operands
     }
+    last = [max([until[user] for user, _ in uses], default=0) for uses in graph.uses]
     freed = Counter(
-        (max([until[user] for user, _ in uses]), graph.types[value].nbytes)
+        (last[value], graph.types[value].nbytes)
         for value, uses in enumerate(graph.uses)
         if uses and storage[value] is Storage.OWN and value not in shuffled
     )
@@ -100,17 +127,36 @@ def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Life
     for value, kind in enumerate(graph.types):
         if (kind.host or kind.opaque) and storage[value] is not Storage.FUSED:
             storage[value] = Storage.BORROWED
-    scratch = {
-        index: (_largest(graph, op), fusion.scratch[op.eqn.primitive.name])
-        for index, op in enumerate(ops)
-        if op.role is Role.PRIMITIVE and op.eqn.primitive.name in fusion.scratch and op.results
-    }
-    return Lifetimes(storage, born, until, phases, spans, scratch)
+    ends = [ops[graph.port_ops[port][0]] for port in graph.arguments + graph.results]
+    outer = frozenset((op.results + op.operands)[0] for op in ends)
+    scratch = _scratch(graph, fusion)
+    return Lifetimes(storage, born, until, phases, spans, last, scratch, fusion.packing, outer)
 
 
-def _largest(graph: Graph, op: Op) -> int:
-    sizes = [graph.types[value].nbytes for value in op.operands + op.results]
-    return sizes.index(max(sizes))
+def stored_peak(graph: Graph, lives: Lifetimes, *, unfused: bool = False) -> int:
+    """The most bytes at once if nothing were split. If `unfused`, every value counts."""
+    changes = [0] * (len(graph.ops) + 3)
+    for value, storage in enumerate(lives.storage):
+        if graph.producers[value] >= 0 and (unfused or storage in (Storage.OWN, Storage.KEPT)):
+            end = len(graph.ops) if storage is Storage.KEPT else lives.last[value]
+            changes[min(lives.born[value], end)] += graph.types[value].nbytes
+            changes[end + 1] -= graph.types[value].nbytes
+    return max(itertools.accumulate(changes))
+
+
+def _scratch(graph: Graph, fusion: Fusion) -> dict[int, Scratch]:
+    found = {}
+    for index, op in enumerate(graph.ops):
+        name = op.eqn.primitive.name if op.role is Role.PRIMITIVE else ""
+        lanes = fusion.table_lanes if name == "gather" or name.startswith("scatter") else 1
+        if lanes > 1:
+            numbers = op.eqn.params["dimension_numbers"]
+            if numbers.offset_dims if name == "gather" else numbers.update_window_dims:
+                found[index] = Scratch(0, 0.0, lanes)
+        elif name in fusion.scratch:
+            sizes = [graph.types[value].nbytes for value in op.operands + op.results]
+            found[index] = Scratch(sizes.index(max(sizes)), fusion.scratch[name], 1)
+    return found
 
 
 def _source(

@@ -77,8 +77,18 @@ def held_memory(schedule: Schedule, sizes: Sizes) -> Memory:
                 ends[slot] = len(graph.ops) + 1
             elif graph.ops[index].role is Role.SOURCE and graph.is_outer(graph.ops[index]):
                 ends[slot] = index  # a loop needs its carries even if nothing reads them after
-    buffers = [Buffer(s, start, ends[s], nbytes[s]) for s, start in starts.items()]
-    for index, (n, times) in lives.scratch.items():
-        slot = (schedule.actions[index].operands + schedule.actions[index].results)[n]
-        buffers.append(Buffer(slot, index, index + 1, int(times * nbytes[slot])))
+    made = {slot for action in schedule.actions for slot in action.results}
+    taken = {schedule.actions[graph.port_ops[port][0]].operands[0] for port in graph.results}
+    buffers = []
+    for slot, start in starts.items():
+        packing = (
+            lives.packing_of(slots[slot].value) if slot in made or slot in taken else lives.packing
+        )
+        buffers.append(Buffer(slot, start, ends[slot], int(packing * nbytes[slot])))
+    for index, scratch in lives.scratch.items():
+        slot = (schedule.actions[index].operands + schedule.actions[index].results)[scratch.array]
+        value, layout = slots[slot]
+        buffers.append(
+            Buffer(slot, index, index + 1, scratch.nbytes(graph.types[value], layout, sizes))
+        )
     return Memory(tuple(b for b in buffers if b.start < b.end), structure.constant_bytes, hoisted)

@@ -124,8 +124,8 @@ class _Formulation:
             self.edge(source.node, target.node, table)
         for share in structure.shares:
             self.share(share)
-        for kind, where, start, end in structure.holds:
-            sizes = tables.local_bytes(kind, self.column(where))
+        for kind, where, start, end, size in structure.holds:
+            sizes = tables.held_bytes(kind, self.column(where), size)
             self.usages.append(Usage(where.node, start, end, sizes))
 
         graph = structure.program.graph
@@ -265,7 +265,7 @@ class _Formulation:
         """The bytes of a copy in modes from `least` on."""
 
         def make() -> Any:
-            sizes = self.tables.local_bytes(kind, copies.column)
+            sizes = self.tables.held_bytes(kind, copies.column, self.structure.lives.packing)
             return np.concatenate([sizes * (mode >= least) for mode in copies.modes])
 
         return self.once(("held", kind.nbytes, copies, least), make)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from planner.formulation.lifetimes import Lifetimes, Storage
+from planner.formulation.lifetimes import Lifetimes, Scratch, Storage, stored_peak
 from planner.formulation.nodes import REPLICATED, End, Member, Nodes
 from planner.formulation.program import Program
 from planner.formulation.slack import Slack, find_slack
-from planner.graph.ir import Graph, Phase, Role, Type
+from planner.graph.ir import Crossing, Graph, Phase, Role, Type
 from planner.hardware.costs import CostModel
 from planner.rules.einsum import Work
 
@@ -94,6 +94,8 @@ class Hold(NamedTuple):
     where: End
     start: int
     end: int
+    size: float | Scratch
+    """As a multiple of the array's block, or as an operation's scratch space."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,23 +139,20 @@ def build_structure(
         work[nodes.of[index]][tasks[index], weights[op.scope]] += 1
 
     slack = find_slack(program, lives, least)
-    last = [max([lives.until[user] for user, _ in uses], default=0) for uses in graph.uses]
     constants = {id(graph.constants[v]): graph.types[v] for v in graph.constants if graph.uses[v]}
     constant_bytes = sum(kind.nbytes for kind in constants.values() if kind.shape)
-    unsplit = _unsplit_peak(graph, lives, last)
+    unsplit = stored_peak(graph, lives, unfused=True)
     tight = 3 * unsplit + constant_bytes > limit
     large = _SMALL * unsplit / devices if tight else None
     flows = _Flows(program, nodes, lives, slack, weights, costs, overlap, large)
     for value, producer in enumerate(graph.producers):
         if producer >= 0 and not graph.types[value].opaque:
-            flows.add(value, last[value])
-    for index, (n, times) in lives.scratch.items():
+            flows.add(value, lives.last[value])
+    for index, scratch in lives.scratch.items():
         op, member = graph.ops[index], nodes.members[index]
-        kind = graph.types[(op.operands + op.results)[n]]
-        where = End(nodes.of[index], (member.operands + member.results)[n])
-        flows.holds.append(
-            Hold(kind._replace(shape=(round(times * kind.size),)), where, index, index + 1)
-        )
+        kind = graph.types[(op.operands + op.results)[scratch.array]]
+        where = End(nodes.of[index], (member.operands + member.results)[scratch.array])
+        flows.holds.append(Hold(kind, where, index, index + 1, scratch))
     return Structure(
         program,
         nodes,
@@ -181,7 +180,13 @@ def _tasks(program: Program, nodes: Nodes, lives: Lifetimes) -> list[Task]:
         rule = member.rule
         reads: tuple[int, ...] = ()
         writes: tuple[int, ...] = ()
-        if rule.work is Work.VIEW:
+        crossing = graph.ports[op.port].crossing if op.port >= 0 else None
+        if crossing is Crossing.SLICED and op.results:
+            # A trip's slice is copied out, unless its consumers read it where it lies.
+            writes = (0, 0) * (lives.storage[op.results[0]] is Storage.OWN)
+        elif crossing is Crossing.STACKED and op.operands:
+            reads = (0,) * (1 + stored[op.operands[0]])
+        elif rule.work is Work.VIEW:
             if op.operands and op.results and stored[op.operands[0]]:
                 stored[op.results[0]] = True
         else:
@@ -233,17 +238,6 @@ def _scope_weights(graph: Graph, least: Sequence[float]) -> list[float]:
     return weights
 
 
-def _unsplit_peak(graph: Graph, lives: Lifetimes, last: Sequence[int]) -> int:
-    """The most bytes at once if nothing were split and nothing fused."""
-    changes = [0] * (len(graph.ops) + 3)
-    for value, producer in enumerate(graph.producers):
-        if producer >= 0:
-            end = len(graph.ops) if lives.storage[value] is Storage.KEPT else last[value]
-            changes[min(lives.born[value], end)] += graph.types[value].nbytes
-            changes[end + 1] -= graph.types[value].nbytes
-    return max(itertools.accumulate(changes))
-
-
 def _known(graph: Graph) -> list[bool]:
     """By value: whether it is computed from constants alone."""
     known = [not graph.types[value].shape for value in range(len(graph.types))]
@@ -282,6 +276,7 @@ class _Flows:
         kind, source = self.graph.types[value], self.nodes.origins[value]
         storage, until = self.lives.storage[value], self.lives.until
         end = len(self.graph.ops) + 1 if storage is Storage.KEPT else last + 1
+        packing = self.lives.packing_of(value)
         outside: list[tuple[int, End]] = []
         inside = -1
         for user, position in self.graph.uses[value]:
@@ -304,12 +299,12 @@ class _Flows:
                 self.links.append(Link(kind, source, target, terms))
                 self.passages.update({(value, user): terms for user, _ in outside})
                 if handed_over and counted:
-                    self.holds.append(Hold(kind, target, first, end))
+                    self.holds.append(Hold(kind, target, first, end, packing))
                     end = first
             else:
                 self.share(value, outside, counted)
         if storage in (Storage.OWN, Storage.KEPT) and self.lives.born[value] < end:
-            self.holds.append(Hold(kind, source, self.lives.born[value], end))
+            self.holds.append(Hold(kind, source, self.lives.born[value], end, packing))
 
     def terms(self, value: int, uses: Sequence[tuple[int, End]]) -> Terms:
         first = uses[0][0]

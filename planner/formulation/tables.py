@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from planner.formulation.lifetimes import Scratch
 from planner.formulation.structure import Task, Terms
 from planner.graph.ir import Type
 from planner.layouts.candidates import Domain, candidates
@@ -45,6 +46,7 @@ class Tables:
         self._tasks: dict[tuple[Choices, Task], TaskCosts] = {}
         self._transfers: dict[tuple[Type, Column, Column, Terms], Costs] = {}
         self._bytes: dict[tuple[int, Column], NDArray[np.int64]] = {}
+        self._held: dict[tuple[Type, Column, float | Scratch], NDArray[np.int64]] = {}
 
     def forget(self) -> None:
         """Frees the tables between nodes, which the next set of candidates will hardly need."""
@@ -80,6 +82,17 @@ class Tables:
         found = self._bytes.get(key)
         if found is None:
             found = self._bytes[key] = kind.nbytes // column.blocks
+        return found
+
+    def held_bytes(self, kind: Type, column: Column, size: float | Scratch) -> NDArray[np.int64]:
+        key = (kind, column, size)
+        found = self._held.get(key)
+        if found is None:
+            if isinstance(size, Scratch):
+                found = np.array([size.nbytes(kind, each, self.sizes) for each in column.layouts])
+            else:
+                found = (self.local_bytes(kind, column) * size).astype(np.int64)
+            self._held[key] = found
         return found
 
     def split(self, task: Task, assignment: Assignment) -> Split:

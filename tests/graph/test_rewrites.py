@@ -1,0 +1,99 @@
+"""The two rewrites of a graph change no result, and save what they are meant to."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import planner
+from planner.graph.build import build_graph
+from planner.graph.casts import hoist_casts
+from planner.graph.scatters import fold_scatters
+from tests.helpers import abstract_mesh, array, bytes_by_kind, check, plain, shaped
+
+LAYERS, WIDTH = 4, 64
+
+
+def scanned_step(checkpoint, microbatches=1):
+    def layer(x, w):
+        return jnp.tanh(x @ w.astype(x.dtype)), None
+
+    def loss(weights, x):
+        body = jax.checkpoint(layer) if checkpoint else layer
+        return jnp.sum(jax.lax.scan(body, x, weights)[0].astype(jnp.float32) ** 2)
+
+    def step(weights, batch):
+        def add(total, x):
+            return total + jax.grad(loss)(weights, x), None
+
+        parts = batch.astype(jnp.bfloat16).reshape(microbatches, -1, WIDTH)
+        if microbatches == 1:
+            return weights - 0.01 * jax.grad(loss)(weights, parts[0])
+        return weights - 0.01 * jax.lax.scan(add, jnp.zeros_like(weights), parts)[0]
+
+    return step
+
+
+def names(graph):
+    return [op.eqn.primitive.name for op in graph.ops if op.eqn]
+
+
+@pytest.mark.parametrize(("checkpoint", "microbatches"), [(False, 1), (True, 1), (True, 2)])
+def test_casts_leave_every_loop_and_results_stay(checkpoint, microbatches):
+    step, args = (
+        scanned_step(checkpoint, microbatches),
+        (array(LAYERS, WIDTH, WIDTH) / 8, array(32, WIDTH)),
+    )
+    graph = hoist_casts(build_graph(jax.make_jaxpr(step)(*args)))
+    casts = [
+        op
+        for op in graph.ops
+        if op.eqn
+        and op.eqn.primitive.name == "convert_element_type"
+        and graph.types[op.results[0]][:2]
+        in [(s, jnp.bfloat16) for s in (args[0].shape, (WIDTH, WIDTH))]
+    ]
+    assert [op.scope for op in casts] == [0]
+    check(step, *args, tolerance=2e-2)
+
+
+def test_scanned_weights_are_gathered_once_in_bfloat16_unless_memory_is_short():
+    weights = shaped(64, WIDTH, WIDTH)
+
+    def plan(limit):
+        step = planner.search(
+            scanned_step(True),
+            abstract_mesh(8),
+            profile=plain(),
+            donate_argnums=0,
+            memory_limit=limit,
+            constraints=[planner.BatchOn("batch", "x")],
+        )
+        return step.plan(weights, shaped(64, WIDTH))
+
+    roomy = plan(None)
+    short = plan(roomy.peak_bytes // 2)
+    assert bytes_by_kind(roomy.collectives)["all_gather"] == 2 * weights.size
+    assert bytes_by_kind(short.collectives)["all_gather"] == 4 * weights.size
+
+
+def test_a_cross_entropys_gradient_scatters_into_the_softmax():
+    def gradient(logits, labels):
+        loss = optax.softmax_cross_entropy_with_integer_labels
+        return jax.grad(lambda logits: loss(logits, labels).sum())(logits)
+
+    args = array(4, 8, 16), np.arange(32).reshape(4, 8) % 16
+    graph = build_graph(jax.make_jaxpr(gradient)(*args))
+    assert names(fold_scatters(graph)).count("add_any") == names(graph).count("add_any") - 1
+    check(gradient, *args)
+
+
+def test_a_tied_embeddings_scatter_stays_apart():
+    """Its updates may be split, and its sum is then reduced together with the other term."""
+
+    def gradient(table, tokens):
+        return jax.grad(lambda table: jnp.sum((table[tokens] @ table.T) ** 2))(table)
+
+    graph = build_graph(jax.make_jaxpr(gradient)(array(16, 8), np.arange(8)))
+    assert fold_scatters(graph) is graph
