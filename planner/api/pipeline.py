@@ -8,6 +8,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from planner.api import refusals, shardings
 from planner.api.executable import Executable
+from planner.api.fallbacks import fallback_notes
 from planner.api.job import Given, Job
 from planner.api.plan import Plan
 from planner.api.signature import (
@@ -38,6 +39,7 @@ class Pipeline:
         self.job, self.progress = job, progress
         self._use(Stages(job, time.monotonic() + job.options.time_limit, progress))
         self.notes = _notes(self.graph)
+        self.notes += fallback_notes(self.search.structure.program, self.stages.sizes)
 
     def _use(self, stages: Stages) -> None:
         self.stages = stages
