@@ -110,8 +110,11 @@ def run(title: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
 
 def llama_8b() -> None:
     free = run("Llama-8B, 8x8, no limit", "8b", [8, 8], limit=1e15)
-    bound = run("Llama-8B, 8x8, 56 GiB", "8b", [8, 8], limit=56 * GIB)
-    print(f"  the limit costs {bound['step'] / free['step'] - 1:.1%} of step time")
+    for share in 0.95, 0.85, 0.8:
+        bound = run(
+            f"Llama-8B, 8x8, {share:.0%} of that peak", "8b", [8, 8], limit=share * free["peak"]
+        )
+        print(f"  the limit costs {bound['step'] / free['step'] - 1:.1%} of step time")
 
 
 def llama_405b() -> None:
@@ -126,10 +129,12 @@ def deepseek() -> None:
 
 
 def layers() -> None:
-    few, many = (
-        run(f"Llama-8B's layer {n} times, 8x8", "8b", [8, 8], limit=(3 + 1.7 * n) * GIB, layers=n)
-        for n in (16, 160)
-    )
+    def bound(count: int) -> dict[str, Any]:
+        search = functools.partial(run, preset="8b", mesh=[8, 8], layers=count)
+        peak = search(f"Llama-8B's layer {count} times, 8x8", limit=1e15)["peak"]
+        return search("  in 90% of that peak", limit=0.9 * peak)
+
+    few, many = bound(16), bound(160)
     ratios = (many[key] / few[key] for key in ("seconds", "resident"))
     print("  ten times the layers: {:.1f}x the time, {:.1f}x the memory".format(*ratios))
 
@@ -140,8 +145,9 @@ def devices() -> None:
 
 
 def tying() -> None:
-    for count, limit in ((4, 11), (8, 17)):
-        search = functools.partial(run, preset="8b", mesh=[64], limit=limit * GIB, layers=count)
+    for count in 4, 8:
+        search = functools.partial(run, preset="8b", mesh=[64], layers=count)
+        search = functools.partial(search, limit=0.9 * search(f"{count} layers, no limit")["peak"])
         tied, untied = search(f"{count} layers, tied"), search(f"{count} layers, untied", tie=False)
         print(f"  tying costs {tied['step'] / untied['step'] - 1:.3%}")
 
@@ -152,7 +158,7 @@ def deadline() -> None:
         ("405b", [8, 16, 8], 2),
         ("deepseek", [4, 4, 8, 8], 10),
     ):
-        memory = 56 * GIB if preset == "8b" else None
+        memory = 46 * GIB if preset == "8b" else None
         run(f"{preset}, time_limit={limit}", preset, mesh, limit=memory, time_limit=limit)
 
 
@@ -160,6 +166,8 @@ def alpa() -> None:
     for title, preset, mesh, options in (
         ("MLP, 6 layers, 2x8", "mlp", [2, 8], {}),
         ("Llama-8B's layer twice, 64", "8b", [64], {"layers": 2}),
+        ("Llama-8B's layer 8 times, 64, 14 GiB", "8b", [64], {"layers": 8, "limit": 14 * GIB}),
+        ("Llama-405B, scanned, 1024", "405b", [1024], {}),
         ("Llama-8B's layer twice, 8x8", "8b", [8, 8], {"layers": 2}),
     ):
         found = run(title, preset, mesh, alpa=True, **options)

@@ -1,12 +1,14 @@
 """`search`, and the `Planned` function that it returns."""
 
+import contextlib
 import functools
+import gc
 import itertools
 import operator
 import types
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -231,7 +233,7 @@ class Planned:
             if _serves(plan, typed):
                 return plan
         job = self._job(signature, tree.unflatten(leaves), given, typed)
-        with Progress(self._options.name) as progress:
+        with Progress(self._options.name) as progress, _no_collection():
             self._plans[signature].append(Pipeline(job, progress).plan())
         return self._plans[signature][-1]
 
@@ -278,6 +280,19 @@ class Planned:
         )
         earlier = _earlier_layouts(itertools.chain(*self._plans.values()), places, signature)
         return Job(self._options, self._target, signature, traced, places, given, outs, earlier)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """A search makes millions of small objects and next to no cycles. Python would scan them all,
+    and the traced program too, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _serves(plan: Plan, typed: Sequence[PartitionSpec | None]) -> bool:

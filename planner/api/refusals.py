@@ -17,7 +17,7 @@ from planner.report import text
 
 _ANNOTATIONS = "the sharding constraints in the function"
 _LISTED = 5
-_NOTICEABLE = 0.02
+_NOTICEABLE = 0.05
 """Demands are to blame if the smallest limit would be lower by this share without them."""
 
 
@@ -64,12 +64,14 @@ def does_not_fit(stages: Stages, smallest: Outcome, peak: int) -> DoesNotFit:
 def _largest(stages: Stages, outcome: Outcome) -> list[tuple[str, str, str]]:
     """Tensors with one name, such as each layer's activations from one line, count together."""
     graph, names = stages.graph, Names(stages.graph, stages.paths)
+    made = {slot for action in outcome.schedule.actions for slot in action.results}
     sizes: Counter[tuple[str, str]] = Counter()
     counts: Counter[tuple[str, str]] = Counter()
     for buffer in outcome.prediction.memory.at_peak():
         value, layout = outcome.schedule.slots[buffer.slot]
         kind = graph.types[value]
-        key = names.of(value), f"{kind.dtype}{list(kind.shape)} as {text.spec(layout.spec())}"
+        name = "a copy of " * (buffer.slot not in made) + names.of(value)
+        key = name, f"{kind.dtype}{list(kind.shape)} as {text.spec(layout.spec())}"
         sizes[key] += buffer.nbytes
         counts[key] += 1
     if constants := outcome.schedule.structure.constant_bytes:
