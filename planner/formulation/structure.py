@@ -17,8 +17,9 @@ from planner.graph.ir import Crossing, Graph, Phase, Role, Type
 from planner.hardware.costs import CostModel
 from planner.rules.einsum import Work
 
-_SMALL = 5e-5
-"""Copies of a value below this share of a device's part of all memory are not worth a choice."""
+_SMALL = 0.01
+"""If all the values of one type come to less than this share of a device's even part of memory,
+their copies are not worth a choice."""
 _KNOWN = 100.0
 """Sending a value that depends on no argument weighs this much. It is as good as always quicker to
 compute it where it is needed, and compilers fold or hoist such transfers in ways of their own."""
@@ -141,9 +142,10 @@ def build_structure(
     slack = find_slack(program, lives, least)
     constants = {id(graph.constants[v]): graph.types[v] for v in graph.constants if graph.uses[v]}
     constant_bytes = sum(kind.nbytes for kind in constants.values() if kind.shape)
-    unsplit = stored_peak(graph, lives, unfused=True)
-    tight = 3 * unsplit + constant_bytes > limit
-    large = _SMALL * unsplit / devices if tight else None
+    tight = 3 * stored_peak(graph, lives, unfused=True) + constant_bytes > limit
+    small = _SMALL * stored_peak(graph, lives) / devices
+    counts = Counter(graph.types if tight else ())
+    large = {kind for kind, count in counts.items() if kind.nbytes * count > small and kind.shape}
     flows = _Flows(program, nodes, lives, slack, weights, costs, overlap, large)
     for value, producer in enumerate(graph.producers):
         if producer >= 0 and not graph.types[value].opaque:
@@ -260,7 +262,7 @@ class _Flows:
         weights: Sequence[float],
         costs: CostModel,
         overlap: bool,
-        large: float | None,
+        large: set[Type],
     ) -> None:
         self.graph, self.rules, self.nodes, self.lives = program.graph, program.rules, nodes, lives
         self.slack, self.weights, self.overlap, self.large = slack, weights, overlap, large
@@ -288,7 +290,7 @@ class _Flows:
 
         if outside and (source.node != REPLICATED or kind.host):
             first, target = outside[0]
-            counted = self.large is not None and kind.nbytes > self.large and not kind.host
+            counted = kind in self.large and not kind.host
             counted = counted or (value in self.regathered and not kind.host)
             one_place = all(other == target for _, other in outside)
             # The first use takes over the buffer, so its layout is the one held from then on.
