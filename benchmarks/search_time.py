@@ -8,13 +8,17 @@ process, tracing included, plus that of its largest child. Step times are predic
 """
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import json
 import math
+import os
 import resource
+import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -162,6 +166,18 @@ def deadline() -> None:
         run(f"{preset}, time_limit={limit}", preset, mesh, limit=memory, time_limit=limit)
 
 
+def interrupt() -> None:
+    """Sends SIGINT at several moments of a long search, in this process."""
+    case = moe.build(moe.DEEPSEEK_V3, abstract=True)
+    cluster = planner.Cluster("h100-sxm", num_hosts=128).with_mesh(x=4, y=4, z=8, w=8)
+    for after in 3.0, 4.5, 6.0:
+        step, sent = planner.search(case.step, cluster, donate_argnums=0), time.monotonic() + after
+        threading.Timer(after, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with contextlib.suppress(KeyboardInterrupt):
+            step.plan(*case.args)
+        print(f"Ctrl-C after {after} s: stopped {time.monotonic() - sent:.2f} s later", flush=True)
+
+
 def alpa() -> None:
     for title, preset, mesh, options in (
         ("MLP, 6 layers, 2x8", "mlp", [2, 8], {}),
@@ -180,7 +196,7 @@ def alpa() -> None:
 
 WORK = {
     fn.__name__: fn
-    for fn in (llama_8b, llama_405b, deepseek, layers, devices, tying, deadline, alpa)
+    for fn in (llama_8b, llama_405b, deepseek, layers, devices, tying, deadline, interrupt, alpa)
 }
 
 
@@ -197,7 +213,7 @@ def main() -> None:
         print(json.dumps(measure(*args, **kwargs)))
         return
     if arguments.write:
-        measure("8b", [8, 8], limit=11 * GIB, layers=4, write=arguments.write)
+        measure("8b", [8, 8], limit=8 * GIB, layers=4, write=arguments.write)
         return
     for name in arguments.work or WORK:
         WORK[name]()

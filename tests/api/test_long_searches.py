@@ -1,6 +1,8 @@
-"""The time limit, and progress on a terminal."""
+"""The time limit, Ctrl-C, and progress on a terminal."""
 
+import gc
 import io
+import signal
 import sys
 import threading
 
@@ -24,6 +26,17 @@ def test_out_of_time_the_best_plan_so_far_comes_with_a_true_gap(shape):
     assert "stopped at time_limit" in str(hurried) or hurried.seconds == full.seconds
     assert "time_limit" not in str(full)
     assert hurried.seconds * (1 - hurried.gap) <= full.seconds * (1 + 1e-4)
+
+
+def test_ctrl_c_ends_a_search_and_leaves_the_function_usable(monkeypatch):
+    case = llama.build(llama.Config(layers=1, scan=False, checkpoint=False), abstract=True)
+    step = planner.search(case.step, abstract_mesh(8), profile=plain())
+    with monkeypatch.context() as patch:
+        patch.setattr(progress.Progress, "__call__", lambda *_: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            step.plan(*case.args)
+    assert gc.isenabled()
+    assert step.plan(*case.args).gap < 0.01
 
 
 class Stream(io.StringIO):
