@@ -14,11 +14,11 @@ Layout: TypeAlias = dict[str, Axes]
 
 _DECODER = {
     r"attention/(query|key|value)$": "embed heads",
-    r"attention/out$": "heads embed",
+    r"attention/out$": "heads_in embed",
     r"experts/(gate|up)$": "experts embed hidden",
-    r"experts/down$": "experts hidden embed",
+    r"experts/down$": "experts hidden_in embed",
     r"mlp/(gate|up)$": "embed hidden",
-    r"mlp/down$": "hidden embed",
+    r"mlp/down$": "hidden_in embed",
     r"\bembed$": "_ columns",
     r"unembed$": "embed vocab",
     r"cache/": "cache_batch _ cache_heads _",
@@ -26,10 +26,10 @@ _DECODER = {
 DIMENSIONS: dict[str, dict[str, str]] = {
     "nnx_transformer": {
         r"(query|key|value)/kernel": "embed heads _",
-        r"out/kernel": "heads _ embed",
+        r"out/kernel": "heads_in _ embed",
         r"up/kernel": "embed hidden",
         r"up/bias": "hidden",
-        r"down/kernel": "hidden embed",
+        r"down/kernel": "hidden_in embed",
         r"embed/embedding": "vocab embed",
     },
     "llama": _DECODER,
@@ -37,7 +37,7 @@ DIMENSIONS: dict[str, dict[str, str]] = {
     "resnet": {
         r"Block_\d+/Conv_0/kernel": "embed hidden",
         r"Block_\d+/BatchNorm_0/": "hidden",
-        r"Block_\d+/Conv_1/kernel": "hidden embed",
+        r"Block_\d+/Conv_1/kernel": "hidden_in embed",
         r"(Conv_2|Dense_0)/kernel": "embed _",
     },
     "unet": {
@@ -60,6 +60,8 @@ def _dense(every: Axes, *, fsdp: Axes = (), tensor: Axes = (), **others: Axes) -
         **dict.fromkeys(("batch", "cache_batch", "groups"), batch),
         **dict.fromkeys(("heads", "cache_heads", "hidden", "routed", "vocab"), tensor),
         "embed": fsdp,
+        # FSDP avoids a weight's last dimension: a TPU would all-reduce such a gradient whole.
+        **dict.fromkeys(("heads_in", "hidden_in"), tensor or fsdp),
         # A table that is split by columns is read in place, for all the ids of its group.
         "columns": (*tensor, *fsdp),
         "lookups": tuple(axis for axis in batch if axis not in fsdp),
