@@ -25,6 +25,7 @@ from tests.helpers import (
     assert_same,
     bytes_by_kind,
     check,
+    is_split,
     mesh_of,
     plain,
     shaped,
@@ -82,6 +83,20 @@ def test_memory_is_true_when_sizes_do_not_divide(rows, devices):
 
     planned = planner.search(step, mesh_of(devices), profile=plain(), donate_argnums=0)
     found = planned.plan(shaped(rows, 16), shaped(40, dtype=jnp.int32)).verify()
+    assert found.predicted.peak_bytes == pytest.approx(found.compiled.peak_bytes, rel=0.3)
+
+
+def test_memory_is_true_with_fewer_key_heads_than_devices():
+    """jax#26946."""
+
+    def attend(q, k, v):
+        weights = jax.nn.softmax(jnp.einsum("sghd,tgd->ghst", q, k))
+        return jnp.einsum("ghst,tgd->sghd", weights, v)
+
+    args = array(127, 2, 4, 16), array(127, 2, 16), array(127, 2, 16, seed=1)
+    plan = check(attend, *args, mesh=mesh_of(4), profile=plain())
+    found = plan.verify()
+    assert found.ok and is_split(plan.out_shardings)
     assert found.predicted.peak_bytes == pytest.approx(found.compiled.peak_bytes, rel=0.3)
 
 

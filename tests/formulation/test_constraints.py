@@ -251,6 +251,29 @@ def test_the_stages_compile_to_what_they_say_and_match_one_device(name):
     assert peaks[0] > peaks[2] > peaks[3]
 
 
+def several_steps():
+    step, args = with_optimizer(optax.adam(1e-2))
+    return lambda state, batch: lax.scan(lambda s, _: step(s, batch), state, length=1), args
+
+
+@pytest.mark.parametrize(
+    ("training", "mesh"),
+    [
+        (several_steps, (8,)),
+        (lambda: with_optimizer(optax.apply_if_finite(optax.adam(1e-2), 3)), (8,)),
+        (lambda: with_optimizer(optax.sgd(0.1, momentum=0.9)), (2, 2, 2)),
+    ],
+    ids=["in a loop", "in a branch", "on three axes"],
+)
+def test_the_stages_hold_wherever_the_update_is(training, mesh):
+    step, (state, batch) = training()
+    for zero in range(4):
+        found = plan_of(step, (state, batch), DataParallel("batch", zero), mesh=mesh)
+        sides = state, found.in_shardings[0]
+        arrays, placed = ([each[part] for part in ("params", "opt_state")] for each in sides)
+        assert_stage(zero, *arrays, placed, found.collectives)
+
+
 def test_stage_two_is_the_first_that_holds_no_whole_sum_of_microbatches():
     step, args = with_optimizer(optax.adam(1e-2), microbatches=4)
     weights = nbytes(args[0]["params"])
