@@ -179,9 +179,9 @@ def test_a_plan_that_does_not_fit_is_a_loss_and_a_rival_that_does_not_is_none():
         return Priced(name, "", Facts(Counter(), (), peak), Counter(compute=seconds))
 
     rivals = [priced("DP", 1, 200), priced("FSDP", 4, 100), priced("TP", math.inf, None)]
-    won = Cell(("a", "b", "c", "tight"), 110, rivals, Ours(priced("", 2, 100), 2, 120), 1.0)
+    won = Cell(("a", "b", "c", "tight"), 110, rivals, Ours(priced("", 2, 100), 2, 120, 1), 1.0)
     over = dataclasses.replace(won, labels=tuple("over"), limit=100)
-    over = dataclasses.replace(over, ours=Ours(priced("", 2, 101), 2, 101))
+    over = dataclasses.replace(over, ours=Ours(priced("", 2, 101), 2, 101, 1))
     none = dataclasses.replace(won, labels=tuple("none"), ours=None, error="DoesNotFit: no")
     assert [cell.ratio for cell in (won, over, none)] == [2, 0, 0]
     assert "| FSDP |" in report.row(won)
