@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import planner
 from benchmarks import models
 from benchmarks.experts import by_hand, grid
 from benchmarks.experts.pricing import Facts, price
 from benchmarks.experts.store import Store, compiler_of, digest, sources, versions
+from planner.api import pipeline
 from planner.api.target import Target, resolve
 
-_TRIES = 4
 _RECIPES = (
     *sorted(Path(models.__file__).parent.glob("*.py")),
     *(Path(__file__).with_name(name) for name in ("by_hand.py", "layouts.py")),
@@ -40,7 +41,7 @@ class Ours:
     predicted_seconds: float
     predicted_peak: int
     tries: int
-    """How many searches it took, each under a lower limit, for the compiled peak to fit."""
+    """How many plans were compiled before one fitted."""
 
 
 @dataclass(frozen=True)
@@ -112,29 +113,34 @@ class Contest:
         if not search:
             return cell()
         print(*self.labels, rule, "searching", file=sys.stderr)
-        # With attached devices `plan()` reads the compiler's peak, and tightens if it is over. A
-        # Cluster has none, so that is done here, as the manual tells its users to.
-        allowed, seconds, ours = limit, 0.0, None
-        for tries in range(1, _TRIES + 1):
-            step = planner.search(
-                self.case.step,
-                self.where,
-                donate_argnums=self.case.donate_argnums,
-                memory_limit=allowed,
-                compiler_options=self.compiler_options,
-            )
-            start = time.perf_counter()
+        step = planner.search(
+            self.case.step,
+            self.where,
+            donate_argnums=self.case.donate_argnums,
+            memory_limit=limit,
+            compiler_options=self.compiler_options,
+        )
+        compiles: dict[str, float] = {}
+
+        def compiled(plan: planner.Plan) -> Priced:
+            began = time.perf_counter()
+            key = self.store.compile(self.target, plan.lower(), plan.compile)
+            priced = self._priced("planner", key)
+            compiles[key] = compiles.get(key, 0.0) + time.perf_counter() - began
+            return priced
+
+        def peak(plan: planner.Plan) -> int:
+            return compiled(plan).facts.peak or math.ceil(1.1 * self.target.profile.memory_bytes)
+
+        # The search checks its memory with the compiler, as it does when devices are attached.
+        start = time.perf_counter()
+        with mock.patch.object(pipeline, "compiled_peak", peak):
             try:
                 plan = step.plan(*self.case.args)
             except planner.PlannerError as error:
-                return cell(ours, seconds, f"{type(error).__name__}: {error}".splitlines()[0])
-            seconds += time.perf_counter() - start
-            key = self.store.compile(self.target, plan.lower(), plan.compile)
-            ours = Ours(self._priced("planner", key), plan.seconds, plan.peak_bytes, tries)
-            if ours.priced.facts.fits(limit):
-                break
-            allowed = int(plan.peak_bytes * min(limit / (ours.priced.facts.peak or limit), 0.97))
-        return cell(ours, seconds)
+                return cell(None, 0.0, f"{type(error).__name__}: {error}".splitlines()[0])
+        seconds = time.perf_counter() - start - sum(compiles.values())
+        return cell(Ours(compiled(plan), plan.seconds, plan.peak_bytes, len(compiles)), seconds)
 
     def _hand(self, name: str, layout: by_hand.ByHand) -> str:
         print(*self.labels, name, file=sys.stderr)

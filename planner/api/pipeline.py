@@ -32,6 +32,13 @@ _ROOMY = ("ragged_dot_general", "random_bits", "select_and_scatter_add")
 _ROOMY_ABOVE = 0.05
 """The same for programs with primitives that a compiler may give many times their size to."""
 _CHECKS = 4
+_STEP = 0.03
+"""The least share by which a limit is tightened."""
+
+
+def compiled_peak(plan: Plan) -> int | None:
+    """`None` without devices: compiling for others takes far longer than a search."""
+    return read_peak(plan.compile()) if isinstance(plan.mesh, Mesh) else None
 
 
 class Pipeline:
@@ -48,15 +55,16 @@ class Pipeline:
     def plan(self) -> Plan:
         """The quickest plan that fits. Near the limit, the compiler has the last word on that."""
         limit = allowed = self.job.options.memory_limit
+        too_big: Plan | None = None
         for _ in range(_CHECKS):
             outcome = self.search.within(allowed)
             if outcome is None:
                 break
             plan = self._plan(outcome)
-            peak = self._peak(plan, limit, suspect=allowed < limit)
+            peak = self._peak(plan, limit, suspect=too_big is not None)
             if peak <= limit:
-                return plan
-            allowed = int(plan.peak_bytes * min(limit / peak, 0.97))
+                return self._loosened(plan, peak, too_big)
+            too_big, allowed = plan, int(plan.peak_bytes * min(limit / peak, 1 - _STEP))
 
         if not self.stages.is_frugal:
             self._use(Stages(self.job, self.stages.deadline, self.progress, frugal=True))
@@ -65,17 +73,31 @@ class Pipeline:
         if outcome is None:
             raise refusals.impossible(self.stages)
         plan = self._plan(outcome)
-        peak = max(plan.peak_bytes, self._peak(plan, plan.peak_bytes, suspect=allowed < limit))
+        peak = max(plan.peak_bytes, self._peak(plan, plan.peak_bytes, suspect=too_big is not None))
         if peak <= limit:
-            return plan
+            return self._loosened(plan, peak, too_big)
         raise refusals.does_not_fit(self.stages, outcome, peak)
+
+    def _loosened(self, plan: Plan, peak: int, too_big: Plan | None) -> Plan:
+        """If tightening cost much time and left memory unused, this tries once in between."""
+        limit = self.job.options.memory_limit
+        if too_big is None or plan.seconds < (1 + _STEP / 3) * too_big.seconds:
+            return plan
+        allowed = min(plan.peak_bytes + limit - peak, (plan.peak_bytes + too_big.peak_bytes) // 2)
+        outcome = self.search.within(allowed)
+        if outcome is None or outcome.prediction.seconds > (1 - _STEP / 3) * plan.seconds:
+            return plan
+        between = self._plan(outcome)
+        return between if self._peak(between, limit, suspect=True) <= limit else plan
 
     def _peak(self, plan: Plan, limit: int, *, suspect: bool) -> int:
         roomy = any(op.eqn.primitive.name in _ROOMY for op in self.graph.ops if op.eqn)
-        near = suspect or plan.peak_bytes > (_ROOMY_ABOVE if roomy else _CHECKED_ABOVE) * limit
-        if near and isinstance(plan.mesh, Mesh):
-            return read_peak(plan.compile())
-        return plan.peak_bytes
+        if not suspect and plan.peak_bytes <= (_ROOMY_ABOVE if roomy else _CHECKED_ABOVE) * limit:
+            return plan.peak_bytes
+        start = time.monotonic()
+        peak = compiled_peak(plan)
+        self.stages.postpone(time.monotonic() - start)
+        return peak or plan.peak_bytes
 
     def _plan(self, outcome: Outcome) -> Plan:
         job, schedule, prediction = self.job, outcome.schedule, outcome.prediction
@@ -99,9 +121,7 @@ class Pipeline:
             results.append(Abstract(kind.shape, kind.dtype, False, host))
 
         scatter = job.target.optimizations.get(optimization.REDUCE_SCATTER)
-        crowded = (
-            schedule.repeats or prediction.peak_bytes + prediction.memory.hoisted_bytes > limit
-        )
+        crowded = schedule.repeats or prediction.memory.peak_if_hoisted > limit
         positions = dynamic_positions(job.signature.tree, job.signature.statics)
         count = len(positions) + len(job.signature.statics.positional)
         donated = job.options.donated
@@ -115,6 +135,7 @@ class Pipeline:
                 self.stages.sizes,
                 scatter is not None and scatter.explicit,
                 crowded,
+                prediction.peak_bytes > _CHECKED_ABOVE * limit,
                 job.target.costs,
             ),
             list(zip(job.signature.arrays, ins, strict=True)),

@@ -103,6 +103,10 @@ class Stages:
             pins.pin(arguments[number], spec, EARLIER, yields=True)
         return pins
 
+    def postpone(self, seconds: float) -> None:
+        """Time spent compiling does not count against the search's limit."""
+        self.deadline = self.search.deadline = self.deadline + seconds
+
     def is_possible(self) -> bool:
         """False only if it is proven that no plan meets the demands, whatever its memory."""
         return self.search.within(_NO_LIMIT) is not None or self.search.timed_out

@@ -25,15 +25,22 @@ class Buffer(NamedTuple):
 class Memory:
     buffers: tuple[Buffer, ...]
     constant_bytes: int
-    hoisted_bytes: int
-    """What the gathers that a compiler might do early would add."""
+    hoistable: tuple[Buffer, ...]
+    """What gathers would add if each were done as its scope starts, as a compiler might."""
 
     @cached_property
     def held(self) -> list[int]:
         """By operation."""
-        changes = [0] * (max((buffer.end for buffer in self.buffers), default=0) + 1)
+        return self._total(self.buffers)
+
+    @property
+    def peak_if_hoisted(self) -> int:
+        return max(self._total(self.buffers + self.hoistable))
+
+    def _total(self, buffers: tuple[Buffer, ...]) -> list[int]:
+        changes = [0] * (max((buffer.end for buffer in buffers), default=0) + 1)
         changes[0] = self.constant_bytes
-        for _, start, end, nbytes in self.buffers:
+        for _, start, end, nbytes in buffers:
             changes[start] += nbytes
             changes[end] -= nbytes
         return list(itertools.accumulate(changes))
@@ -54,7 +61,7 @@ def held_memory(schedule: Schedule, sizes: Sizes) -> Memory:
     nbytes = [graph.types[value].nbytes // blocks[layout] for value, layout in slots]
     starts: dict[int, int] = {}
     ends = [0] * len(slots)
-    hoisted = 0
+    hoistable = []
     for index, action in enumerate(schedule.actions):
         for transfer in action.transfers:
             source, target = transfer.source, transfer.target
@@ -65,7 +72,9 @@ def held_memory(schedule: Schedule, sizes: Sizes) -> Memory:
             if nbytes[target] > nbytes[source]:
                 ends[target] = index + 1
         if any(transfer.hoistable for transfer in action.transfers):
-            hoisted += max(nbytes[transfer.target] for transfer in action.transfers)
+            slot = max((transfer.target for transfer in action.transfers), key=nbytes.__getitem__)
+            first = lives.spans[graph.ops[index].scope][0]
+            hoistable.append(Buffer(slot, first, index, nbytes[slot]))
         if graph.ops[index].role is not Role.BARRIER:
             for slot in action.operands:
                 ends[slot] = max(ends[slot], lives.until[index] + 1)
@@ -91,4 +100,6 @@ def held_memory(schedule: Schedule, sizes: Sizes) -> Memory:
         buffers.append(
             Buffer(slot, index, index + 1, scratch.nbytes(graph.types[value], layout, sizes))
         )
-    return Memory(tuple(b for b in buffers if b.start < b.end), structure.constant_bytes, hoisted)
+    return Memory(
+        tuple(b for b in buffers if b.start < b.end), structure.constant_bytes, tuple(hoistable)
+    )

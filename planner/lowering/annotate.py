@@ -19,6 +19,7 @@ from planner.hardware.costs import CostModel
 from planner.layouts.layout import Layout, Sizes
 from planner.layouts.steps import SLICE
 from planner.lowering.arrays import constrain, per_device, take_step
+from planner.lowering.order import Tie, early_results
 from planner.lowering.regions import Held, run_region
 from planner.rules.einsum import Split, Work
 
@@ -33,6 +34,8 @@ class Annotated:
     """Whether to spell out reduce-scatters, which some compilers would make all-reduces."""
     guard_gathers: bool
     """Whether to keep gathers from being hoisted or merged, which would cost memory."""
+    finish_forward: bool
+    """Whether to keep the loss from being computed late, which would cost memory too."""
     costs: CostModel
     """Says what shapes the compiler needs for its collectives."""
 
@@ -51,6 +54,10 @@ class Annotated:
         for index, op in enumerate(graph.ops):
             found[op.scope].append(index)
         return found
+
+    @cached_property
+    def tie(self) -> Tie | None:
+        return early_results(self.schedule) if self.finish_forward else None
 
     @cached_property
     def sliced(self) -> set[int]:
@@ -92,6 +99,8 @@ class _Replay:
             with _located(op, outer):
                 for transfer in action.transfers:
                     self.transfer(transfer, action)
+                if (tie := self.annotated.tie) and tie.op == index:
+                    self.barrier(tie.slots)
                 results = self.operation(index, op, action)
             self.arrays.update(zip(action.results, results, strict=True))
             self.note_latest(index, action)
@@ -163,11 +172,13 @@ class _Replay:
             entering = {port: self.taken.pop(port) for port in ports if port in self.taken}
             self.given.update(run_region(self.graph, op, entering, self.annotated.run))
         elif operands:
-            for slot, array in zip(
-                action.operands, jax.lax.optimization_barrier(operands), strict=True
-            ):
-                self.arrays[slot] = self.constrained(array, slot)
+            self.barrier(action.operands)
         return []
+
+    def barrier(self, slots: Sequence[int]) -> None:
+        arrays = jax.lax.optimization_barrier([self.read(slot) for slot in slots])
+        for slot, array in zip(slots, arrays, strict=True):
+            self.arrays[slot] = self.constrained(array, slot)
 
     def source(self, op: Op, slot: int) -> Any:
         array, crossing = self.given[op.port], self.graph.ports[op.port].crossing

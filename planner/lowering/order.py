@@ -1,0 +1,54 @@
+"""Makes a compiler finish the forward pass's own results before the backward pass starts.
+
+Nothing waits for a loss or a metric, so a scheduler may leave it until last, and keep the logits
+that it is computed from in memory all that time.
+"""
+
+from typing import NamedTuple
+
+from planner.formulation.lifetimes import Storage
+from planner.formulation.schedule import Schedule
+from planner.graph.ir import Phase
+from planner.rules.einsum import Work
+
+
+class Tie(NamedTuple):
+    """Slots that pass through one barrier, just before an operation."""
+
+    op: int
+    slots: tuple[int, ...]
+
+
+def early_results(schedule: Schedule) -> Tie | None:
+    program, lives = schedule.structure.program, schedule.structure.lives
+    graph = program.graph
+    for index, (op, action) in enumerate(zip(graph.ops, schedule.actions, strict=True)):
+        if (
+            op.scope
+            or op.phase is not Phase.BACKWARD
+            or program.rules[index].work is not Work.HEAVY
+        ):
+            continue
+        # A barrier on a value that would have been fused would cost memory itself.
+        anchors = [
+            slot
+            for slot, value in zip(action.operands, op.operands, strict=True)
+            if lives.storage[value] is Storage.OWN and not schedule.structure.slack.early[value]
+        ]
+        if anchors:
+            anchor = max(anchors, key=lambda slot: graph.types[schedule.slots[slot].value].nbytes)
+            results = _made_before(schedule, index)
+            return Tie(index, tuple(dict.fromkeys([anchor, *results]))) if results else None
+    return None
+
+
+def _made_before(schedule: Schedule, index: int) -> list[int]:
+    graph = schedule.structure.program.graph
+    values = (graph.ops[graph.port_ops[port][0]].operands[0] for port in graph.results)
+    return [
+        schedule.actions[maker].results[graph.ops[maker].results.index(value)]
+        for value in values
+        if 0 <= (maker := graph.producers[value]) < index
+        and graph.ops[maker].phase is Phase.FORWARD
+        if not (graph.types[value].host or graph.types[value].opaque)
+    ]
