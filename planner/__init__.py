@@ -25,6 +25,7 @@ _HOMES = {
     "Rule": "rules.rule",
     "backends": "backend.registry",
     "filter_search": "api.equinox",
+    "load": "api.loading",
     "nnx_search": "api.nnx",
     "register_backend": "backend.registry",
     "register_rule": "rules.registry",

@@ -28,7 +28,7 @@ def filter_search(
     if donate != "none" and donate not in _FIRST_DONATED:
         raise fields.wrong("donate", donate, '"none", "all" or "all-except-first"')
     plain = search(fn, mesh, **options)
-    settings = plain._options
+    settings = dataclasses.replace(plain._options, adapter="equinox")
     if donate != "none":
         first = _FIRST_DONATED[donate]
         names = [each.name for each in checks.parameters_of(fn)][first:]

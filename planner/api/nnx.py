@@ -1,5 +1,6 @@
 """`nnx_search`: `search` for where `nnx.jit` stood."""
 
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -18,7 +19,7 @@ def nnx_search(fn: Callable[..., Any], mesh: Any, **options: Any) -> Planned:
     returns and those states.
     """
     plain = search(fn, mesh, **options)
-    return _PlannedNnx(fn, plain._target, plain._options)
+    return _PlannedNnx(fn, plain._target, dataclasses.replace(plain._options, adapter="nnx"))
 
 
 def _nnx() -> Any:

@@ -3,9 +3,11 @@
 import inspect
 import math
 import numbers
+import os
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, get_args
 
 from jax.sharding import Mesh
@@ -43,6 +45,11 @@ class Options:
     memory_limit: int
     time_limit: float
     solver: Any
+    cache_dir: Path | None
+    adapter: str | None = None
+    """The framework whose objects the function takes."""
+    saved: tuple[dict[str, Any], str] | None = None
+    """The plan to use in place of a search, and what errors call it."""
 
     def parameter(self, position: int) -> str:
         spare = position - len(self.parameters)
@@ -113,6 +120,17 @@ def checked_constraints(given: Any) -> tuple[Constraint, ...]:
             names = ", ".join(kind.__name__ for kind in kinds)
             raise fields.wrong("Each of constraints", given, f"an instance of one of {names}")
     return constraints
+
+
+def checked_folder(folder: Any) -> Path | None:
+    if folder is None:
+        return None
+    if not isinstance(folder, str | os.PathLike) or "://" in str(folder):
+        raise fields.wrong("cache_dir", folder, "the path of a local or mounted folder")
+    path = Path(folder).expanduser().absolute()
+    if path.exists() and not path.is_dir():
+        raise PlannerError(f"cache_dir is {path}, which is a file. Give a folder.")
+    return path
 
 
 def checked_time(limit: Any) -> float:

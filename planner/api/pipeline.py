@@ -1,30 +1,19 @@
 """From a traced function to a `Plan`, one stage after another."""
 
 import time
-import warnings
-from typing import Any
+from collections.abc import Callable
 
 from jax.sharding import Mesh, PartitionSpec
 
 from planner.api import refusals, shardings
-from planner.api.executable import Executable
-from planner.api.fallbacks import fallback_notes
+from planner.api.assembly import assemble, result_arrays
 from planner.api.job import Given, Job
 from planner.api.plan import Plan
-from planner.api.signature import (
-    HOST,
-    Abstract,
-    dynamic_positions,
-)
 from planner.api.stages import Stages
-from planner.backend import optimization
 from planner.backend.compiled import read_peak
-from planner.errors import PlannerWarning
 from planner.formulation.rounds import Outcome
-from planner.graph.ir import Graph, Op, Role
-from planner.lowering.annotate import Annotated
+from planner.lowering.annotate import Guards
 from planner.report.progress import Progress
-from planner.rules.registry import has_rule
 
 _CHECKED_ABOVE = 0.5
 """A plan that is predicted to use this share of the limit is compiled, to read its real peak."""
@@ -41,12 +30,14 @@ def compiled_peak(plan: Plan) -> int | None:
     return read_peak(plan.compile()) if isinstance(plan.mesh, Mesh) else None
 
 
+Measure = Callable[[Plan], int | None]
+"""Gives a plan's peak according to its compiler."""
+
+
 class Pipeline:
-    def __init__(self, job: Job, progress: Progress | None = None) -> None:
-        self.job, self.progress = job, progress
+    def __init__(self, job: Job, progress: Progress, measure: Measure) -> None:
+        self.job, self.progress, self.measure = job, progress, measure
         self._use(Stages(job, time.monotonic() + job.options.time_limit, progress))
-        self.notes = _notes(self.graph)
-        self.notes += fallback_notes(self.search.structure.program, self.stages.sizes)
 
     def _use(self, stages: Stages) -> None:
         self.stages = stages
@@ -66,13 +57,13 @@ class Pipeline:
                 return self._loosened(plan, peak, too_big)
             too_big, allowed = plan, int(plan.peak_bytes * min(limit / peak, 1 - _STEP))
 
-        if not self.stages.is_frugal:
+        if self.stages.form.hoisted:
             self._use(Stages(self.job, self.stages.deadline, self.progress, frugal=True))
             return self.plan()
         outcome = self.search.smallest()
         if outcome is None:
             raise refusals.impossible(self.stages)
-        plan = self._plan(outcome)
+        plan = self._plan(outcome, lean=True)
         peak = max(plan.peak_bytes, self._peak(plan, plan.peak_bytes, suspect=too_big is not None))
         if peak <= limit:
             return self._loosened(plan, peak, too_big)
@@ -95,11 +86,12 @@ class Pipeline:
         if not suspect and plan.peak_bytes <= (_ROOMY_ABOVE if roomy else _CHECKED_ABOVE) * limit:
             return plan.peak_bytes
         start = time.monotonic()
-        peak = compiled_peak(plan)
+        peak = self.measure(plan)
         self.stages.postpone(time.monotonic() - start)
         return peak or plan.peak_bytes
 
-    def _plan(self, outcome: Outcome) -> Plan:
+    def _plan(self, outcome: Outcome, *, lean: bool = False) -> Plan:
+        """A `lean` plan has every barrier that saves memory, whatever the limit is."""
         job, schedule, prediction = self.job, outcome.schedule, outcome.prediction
         graph, limit = self.graph, job.options.memory_limit
 
@@ -114,65 +106,9 @@ class Pipeline:
         for argument, result in self.state.items():
             if job.out_shardings[result] is None:
                 outs[result] = ins[argument]
-        results = []
-        for port, given in zip(graph.results, job.out_shardings, strict=True):
-            kind = graph.ports[port].type
-            host = kind.host or getattr(given, "memory_kind", None) == HOST
-            results.append(Abstract(kind.shape, kind.dtype, False, host))
-
-        scatter = job.target.optimizations.get(optimization.REDUCE_SCATTER)
-        crowded = schedule.repeats or prediction.memory.peak_if_hoisted > limit
-        positions = dynamic_positions(job.signature.tree, job.signature.statics)
-        count = len(positions) + len(job.signature.statics.positional)
-        donated = job.options.donated
-        executable = Executable(
-            job.options.name,
-            job.target,
-            job.signature,
-            job.traced,
-            Annotated(
-                schedule,
-                self.stages.sizes,
-                scatter is not None and scatter.explicit,
-                crowded,
-                prediction.peak_bytes > _CHECKED_ABOVE * limit,
-                job.target.costs,
-            ),
-            list(zip(job.signature.arrays, ins, strict=True)),
-            list(zip(results, outs, strict=True)),
-            tuple(n for n, position in enumerate(positions) if donated.has(position, count)),
-            tuple(sorted(donated.names)),
-            tuple(n for n, place in enumerate(job.places) if place.donated),
+        results = list(zip(result_arrays(self.stages), outs, strict=True))
+        guards = Guards(
+            gathers=lean or schedule.repeats or prediction.memory.peak_if_hoisted > limit,
+            forward=lean or prediction.peak_bytes > _CHECKED_ABOVE * limit,
         )
-        notes = list(self.notes)
-        if outcome.timed_out:
-            notes.append("The search stopped at time_limit, so another run may find another plan.")
-        return Plan(executable, outcome, self.stages.paths, self.state, limit, tuple(notes))
-
-
-def _has_arrays(graph: Graph, op: Op) -> bool:
-    return any(graph.types[value].size > 1 for value in op.operands + op.results)
-
-
-def _notes(graph: Graph) -> list[str]:
-    """What the plan must say about itself. A primitive without a rule also warns."""
-    notes: dict[Any, str] = {}
-    for op in graph.ops:
-        if op.role is Role.REGION and not graph.scopes[op.detail[0]].counted:
-            where = op.source()
-            notes[where] = (
-                f"The while loop at {where} is counted as one trip: its count is unknown."
-            )
-        elif op.role is Role.PRIMITIVE:
-            primitive = op.eqn.primitive
-            if primitive not in notes and not has_rule(primitive) and _has_arrays(graph, op):
-                notes[primitive] = (
-                    f"{primitive.name} at {op.source()} has no rule, so it runs replicated."
-                )
-                warnings.warn(
-                    f"{notes[primitive]} To have it split, use planner.register_rule, or wrap the "
-                    "function that calls it in planner.shardable.",
-                    PlannerWarning,
-                    stacklevel=2,
-                )
-    return list(notes.values())
+        return assemble(self.stages, outcome, ins, results, guards)

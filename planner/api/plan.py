@@ -1,5 +1,6 @@
 """`Plan`: the layouts that a search chose for one signature, and their predicted cost."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,10 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
+from planner.api import documents, saving
 from planner.api.executable import Executable, sharding_on
+from planner.api.job import Job
+from planner.api.stages import Form
 from planner.api.verification import Verification, verify
 from planner.formulation.rounds import Outcome
 from planner.graph.ir import Role
@@ -29,6 +33,10 @@ class Plan:
     """The number of the result that replaces each argument that is state."""
     _memory_limit: int
     _notes: tuple[str, ...]
+    _job: Job
+    _form: Form
+    _profile: str
+    """The name of the profile that priced it."""
 
     @property
     def mesh(self) -> Mesh | AbstractMesh:
@@ -96,6 +104,10 @@ class Plan:
         """The module for `jax.export`. Calling an export does not donate."""
         return self._executable.export()
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan as JSON, for `planner.load`. The file is replaced whole or not at all."""
+        documents.write(documents.as_path(path), saving.document_of(self))
+
     def verify(self, *args: Any, **kwargs: Any) -> Verification:
         """Compiles for the target, and sets what was predicted beside what was compiled.
 
@@ -144,7 +156,7 @@ class Plan:
         summary = Summary(
             name=executable.name,
             mesh=self.mesh.shape,
-            hardware=f"profile {target.profile.name}, backend {target.backend.name}",
+            hardware=f"profile {self._profile}, backend {target.backend.name}",
             compute_seconds=self.compute_seconds,
             communication_seconds=self.communication_seconds,
             peak_bytes=self.peak_bytes,

@@ -1,14 +1,13 @@
 """`search`, and the `Planned` function that it returns."""
 
-import contextlib
 import functools
-import gc
 import itertools
 import operator
+import os
 import types
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,13 +20,12 @@ from planner.api import signature as signatures
 from planner.api.job import Job
 from planner.api.mutation import Watch
 from planner.api.options import Options
-from planner.api.pipeline import Pipeline
 from planner.api.plan import Plan
 from planner.api.signature import HOST, Place, Signature, Statics, flatten
+from planner.api.sources import plan_for
 from planner.api.target import Target, resolve
 from planner.api.tracing import trace
 from planner.errors import PlannerError, PlannerWarning
-from planner.report.progress import Progress
 from planner.solver import check_solver
 
 _MOST_AXES = 5
@@ -59,6 +57,7 @@ def search(
     time_limit: float = 60,
     solver: Any = "highs",
     disable: Iterable[str] = (),
+    cache_dir: str | os.PathLike[str] | None = None,
 ) -> "Planned":
     """Stands where `jax.jit` stood, and finds the shardings for `fn` on `mesh`.
 
@@ -81,6 +80,7 @@ def search(
       time_limit: Seconds after which the best plan so far is taken.
       solver: "highs", "pulp", or a PuLP solver object.
       disable: Names of optimizations not to use.
+      cache_dir: A folder in which plans are kept, so that a restarted job skips the search.
     """
     parameters = checks.parameters_of(fn)
     target = resolve(
@@ -112,6 +112,7 @@ def search(
         ),
         time_limit=checks.checked_time(time_limit),
         solver=solver,
+        cache_dir=checks.checked_folder(cache_dir),
     )
     return Planned(fn, target, options)
 
@@ -232,10 +233,9 @@ class Planned:
         for plan in self._plans[signature]:
             if _serves(plan, typed):
                 return plan
-        job = self._job(signature, tree.unflatten(leaves), given, typed)
-        with Progress(self._options.name) as progress, _no_collection():
-            self._plans[signature].append(Pipeline(job, progress).plan())
-        return self._plans[signature][-1]
+        plan = plan_for(self._job(signature, tree.unflatten(leaves), given, typed))
+        self._plans[signature].append(plan)
+        return plan
 
     def _signature(
         self, leaves: list[Any], tree: Any, statics: Statics, extra: Hashable
@@ -280,19 +280,6 @@ class Planned:
         )
         earlier = _earlier_layouts(itertools.chain(*self._plans.values()), places, signature)
         return Job(self._options, self._target, signature, traced, places, given, outs, earlier)
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """A search makes millions of small objects and next to no cycles. Python would scan them all,
-    and the traced program too, again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _serves(plan: Plan, typed: Sequence[PartitionSpec | None]) -> bool:

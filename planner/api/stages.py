@@ -1,9 +1,14 @@
 """Builds the stages that do not depend on a choice, from a traced function up to its search."""
 
+from functools import cached_property
+from typing import NamedTuple
+
 import jax
 
 from planner.api import shardings
+from planner.api.fallbacks import fallback_notes
 from planner.api.job import EARLIER, Job
+from planner.api.notes import graph_notes
 from planner.api.options import Options
 from planner.api.state import state_pairs
 from planner.api.target import Target
@@ -32,15 +37,36 @@ _ROOM_TO_HOIST = 0.7
 """Casts stay in their loops if a perfect split would otherwise fill this share of the limit."""
 
 
+class Form(NamedTuple):
+    """The choices that turn one traced function into different programs."""
+
+    annotations: bool
+    """Whether the user's sharding constraints stay."""
+    hoisted: bool
+    """Whether casts have been moved out of loops."""
+    deferred: bool
+    """Whether partial sums may outlast a loop's trips."""
+
+
 class Stages:
     def __init__(
-        self, job: Job, deadline: float, progress: Progress | None = None, *, frugal: bool = False
+        self,
+        job: Job,
+        deadline: float,
+        progress: Progress | None = None,
+        *,
+        frugal: bool = False,
+        form: Form | None = None,
     ) -> None:
-        """Unless it is `frugal`, it moves casts out of loops where that leaves enough memory."""
+        """Without a `form`, casts leave their loops unless it is `frugal` or memory is short."""
         self.job, self.deadline = job, deadline
         options, target = job.options, job.target
         used = target.optimizations
-        annotations = not any(isinstance(each, IgnoreAnnotations) for each in options.constraints)
+        annotations, hoists, deferred = form or (
+            not any(isinstance(each, IgnoreAnnotations) for each in options.constraints),
+            not frugal and target.mesh.size > 1,
+            optimization.DEFERRED_REDUCTION in used,
+        )
         graph = fold_scatters(build_graph(job.traced.jaxpr, annotations=annotations))
         _check(graph, target)
         self.results = job.traced.places
@@ -51,16 +77,16 @@ class Stages:
         )
 
         def analysed(graph: Graph) -> tuple[Program, Lifetimes]:
-            program = build_program(graph, through_loops=optimization.DEFERRED_REDUCTION in used)
+            program = build_program(graph, through_loops=deferred)
             return program, lifetimes(program, donated, target.compiler.fusion)
 
-        hoisted = graph if frugal or target.mesh.size == 1 else hoist_casts(graph)
+        hoisted = hoist_casts(graph) if hoists else graph
         program, lives = analysed(hoisted)
-        self.is_frugal = hoisted is graph
-        if not self.is_frugal:
+        if hoisted is not graph and form is None:
             least = stored_peak(program.graph, lives) / target.mesh.size
-            self.is_frugal = least > _ROOM_TO_HOIST * options.memory_limit
-            program, lives = analysed(graph) if self.is_frugal else (program, lives)
+            if least > _ROOM_TO_HOIST * options.memory_limit:
+                hoisted, (program, lives) = graph, analysed(graph)
+        self.form = Form(annotations, hoisted is not graph, deferred)
         self.graph = program.graph
 
         self.pins = self._pins(program)
@@ -81,6 +107,10 @@ class Stages:
         self.search = Search(
             structure, tables, deadline=deadline, solver=options.solver, progress=progress
         )
+
+    @cached_property
+    def notes(self) -> list[str]:
+        return graph_notes(self.graph) + fallback_notes(self.search.structure.program, self.sizes)
 
     def _pins(self, program: Program) -> Pins:
         job, graph = self.job, self.graph

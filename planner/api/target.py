@@ -42,6 +42,9 @@ class Target:
     """The backend that compiles: another one, if the plan is for other devices than the mesh's."""
     compile_with: tuple[Optimization, ...]
     """What the compile hook is given."""
+    disabled: frozenset[str]
+    compiler_options: Mapping[str, Any]
+    """The user's own."""
 
     @property
     def platform(self) -> str:
@@ -104,6 +107,8 @@ def resolve(
         topology=topology,
         compiler=compiler,
         compile_with=_for_hook(hooks, off, compiler_options),
+        disabled=frozenset(off),
+        compiler_options=dict(compiler_options or {}),
     )
 
 

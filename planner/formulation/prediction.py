@@ -25,12 +25,9 @@ class Prediction:
     compute_seconds: float
     communication_seconds: float
     """What no compute hides."""
+    peak_bytes: int
     memory: Memory
     sent: tuple[Sent, ...]
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.memory.peak_bytes
 
     @property
     def seconds(self) -> float:
@@ -39,16 +36,16 @@ class Prediction:
 
 def predict(schedule: Schedule, tables: Tables) -> Prediction:
     compute, communication, sent = _time(schedule, tables)
-    return Prediction(compute, communication, held_memory(schedule, tables.sizes), tuple(sent))
+    memory = held_memory(schedule, tables.sizes)
+    return Prediction(compute, communication, memory.peak_bytes, memory, tuple(sent))
 
 
 def _time(schedule: Schedule, tables: Tables) -> tuple[float, float, list[Sent]]:
     structure = schedule.structure
-    graph, nodes = structure.program.graph, structure.nodes
+    graph = structure.program.graph
     compute = [0.0] * len(graph.scopes)
     communication = [0.0] * len(graph.scopes)
     sent: list[list[Sent]] = [[] for _ in graph.scopes]
-    only = {}
     halos: dict[tuple[int, Step], int] = {}
     # Backwards, so that a region's scopes are complete by the time it is reached.
     for index in range(len(graph.ops) - 1, -1, -1):
@@ -63,10 +60,7 @@ def _time(schedule: Schedule, tables: Tables) -> tuple[float, float, list[Sent]]
                 communication[op.scope] += trips * communication[scope]
                 sent[op.scope] += [s._replace(trips=s.trips * trips) for s in sent[scope] if trips]
             continue
-        node = nodes.of[index]
-        if node not in only:
-            only[node] = tables.choices(nodes.domains[node], (), action.assignment)
-        compute[op.scope] += float(tables.task(only[node], task).compute[0])
+        compute[op.scope] += float(tables.task(tables.only(action.assignment), task).compute[0])
         if task.member.rule.exchanges:
             for step, trips in reversed(tables.exchanges(task, action.assignment) or []):
                 if step.kind == PERMUTE and task.member.rule.fixed is None:

@@ -54,18 +54,19 @@ class Schedule:
 
 
 def build_schedule(structure: Structure, tables: Tables, decision: Decision) -> Schedule:
-    return _Scheduler(structure, tables, decision).schedule()
+    return _Deciding(structure, tables, decision).schedule()
 
 
-class _Scheduler:
-    def __init__(self, structure: Structure, tables: Tables, decision: Decision) -> None:
-        self.structure, self.router, self.decision = structure, tables.router, decision
+class Scheduler:
+    """Goes through the operations. A subclass says how each is split, and moves its operands."""
+
+    def __init__(self, structure: Structure, tables: Tables) -> None:
+        self.structure, self.router = structure, tables.router
         self.graph = structure.program.graph
         self.slots: list[Slot] = []
         self.origins: dict[int, int] = {}
         self.moved: dict[int, dict[Layout, int]] = {}
         """By an origin's slot, the other layouts that are at hand."""
-        self.groups: dict[int, Group] = {}
         self.gathers: Counter[tuple[int, Layout]] = Counter()
         self.pending: list[Transfer] = []
         self.constants: dict[tuple[int, int], int] = {}
@@ -75,7 +76,7 @@ class _Scheduler:
         nodes, actions = self.structure.nodes, []
         read_at: dict[int, int] = {}
         for index, op in enumerate(self.graph.ops):
-            member, assignment = nodes.members[index], self.decision.assignments[nodes.of[index]]
+            member, assignment = nodes.members[index], self.begin(index)
             if op.role is Role.BARRIER:
                 origins = [self.origins[value] for value in dict.fromkeys(op.operands)]
                 held = [slot for o in origins for slot in (o, *self.moved.get(o, {}).values())]
@@ -126,8 +127,25 @@ class _Scheduler:
             self.constants[key] = self.slot(value, Layout.replicated(rank))
         return self.constants[key]
 
+    def begin(self, index: int) -> Assignment:
+        """The operation's assignment, in its node's factors."""
+        raise NotImplementedError
+
     def obtain(self, value: int, layout: Layout, index: int) -> int:
         """A slot with `value` in `layout`, for the operation at `index`."""
+        raise NotImplementedError
+
+
+class _Deciding(Scheduler):
+    def __init__(self, structure: Structure, tables: Tables, decision: Decision) -> None:
+        super().__init__(structure, tables)
+        self.decision = decision
+        self.groups: dict[int, Group] = {}
+
+    def begin(self, index: int) -> Assignment:
+        return self.decision.assignments[self.structure.nodes.of[index]]
+
+    def obtain(self, value: int, layout: Layout, index: int) -> int:
         origin = self.origin(value, index)
         if self.slots[origin].layout == layout:
             return origin

@@ -63,6 +63,12 @@ class Tables:
             found = self._choices[key] = self._distinct.setdefault(tuple(assignments), fresh)
         return found
 
+    def only(self, assignment: Assignment) -> Choices:
+        found = self._distinct.get((assignment,))
+        if found is None:
+            found = self._distinct[assignment,] = Choices([assignment], {assignment: 0})
+        return found
+
     def column(self, choices: Choices, view: View) -> Column:
         found = self._views.get((choices, view))
         if found is None:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,15 @@ from planner.lowering.regions import Held, run_region
 from planner.rules.einsum import Split, Work
 
 
+class Guards(NamedTuple):
+    """The barriers that keep a compiler from using more memory than was planned."""
+
+    gathers: bool
+    """Gathers are neither hoisted nor merged."""
+    forward: bool
+    """The loss is not computed late."""
+
+
 @dataclass(frozen=True, eq=False)
 class Annotated:
     """A function from the flat arguments to the flat results, to be traced under an Auto mesh."""
@@ -32,10 +41,7 @@ class Annotated:
     sizes: Sizes
     explicit_scatter: bool
     """Whether to spell out reduce-scatters, which some compilers would make all-reduces."""
-    guard_gathers: bool
-    """Whether to keep gathers from being hoisted or merged, which would cost memory."""
-    finish_forward: bool
-    """Whether to keep the loss from being computed late, which would cost memory too."""
+    guards: Guards
     costs: CostModel
     """Says what shapes the compiler needs for its collectives."""
 
@@ -57,7 +63,7 @@ class Annotated:
 
     @cached_property
     def tie(self) -> Tie | None:
-        return early_results(self.schedule) if self.finish_forward else None
+        return early_results(self.schedule) if self.guards.forward else None
 
     @cached_property
     def sliced(self) -> set[int]:
@@ -131,7 +137,7 @@ class _Replay:
 
     def transfer(self, transfer: Transfer, action: Action) -> None:
         array = self.read(transfer.source)
-        if transfer.hoistable and self.annotated.guard_gathers:
+        if transfer.hoistable and self.annotated.guards.gathers:
             # A barrier on the weight alone would still let the gather run at the very start.
             anchor = next(filter(self.is_late, action.operands), self.latest)
             if anchor is None:

@@ -1,0 +1,64 @@
+"""Puts a schedule and its layouts together as a `Plan`."""
+
+from collections.abc import Sequence
+
+from jax.sharding import PartitionSpec
+
+from planner.api.executable import Executable
+from planner.api.plan import Plan
+from planner.api.signature import HOST, Abstract, dynamic_positions
+from planner.api.stages import Stages
+from planner.backend import optimization
+from planner.formulation.rounds import Outcome
+from planner.lowering.annotate import Annotated, Guards
+
+
+def result_arrays(stages: Stages) -> list[Abstract]:
+    kinds = [stages.graph.ports[port].type for port in stages.graph.results]
+    return [
+        Abstract(
+            kind.shape, kind.dtype, False, kind.host or getattr(given, "memory_kind", None) == HOST
+        )
+        for kind, given in zip(kinds, stages.job.out_shardings, strict=True)
+    ]
+
+
+def assemble(
+    stages: Stages,
+    outcome: Outcome,
+    ins: Sequence[PartitionSpec],
+    results: Sequence[tuple[Abstract, PartitionSpec]],
+    guards: Guards,
+) -> Plan:
+    job = stages.job
+    scatter = job.target.optimizations.get(optimization.REDUCE_SCATTER)
+    explicit = scatter is not None and scatter.explicit
+    positions = dynamic_positions(job.signature.tree, job.signature.statics)
+    count = len(positions) + len(job.signature.statics.positional)
+    donated = job.options.donated
+    executable = Executable(
+        job.options.name,
+        job.target,
+        job.signature,
+        job.traced,
+        Annotated(outcome.schedule, stages.sizes, explicit, guards, job.target.costs),
+        list(zip(job.signature.arrays, ins, strict=True)),
+        results,
+        tuple(n for n, position in enumerate(positions) if donated.has(position, count)),
+        tuple(sorted(donated.names)),
+        tuple(n for n, place in enumerate(job.places) if place.donated),
+    )
+    notes = list(stages.notes)
+    if outcome.timed_out:
+        notes.append("The search stopped at time_limit, so another run may find another plan.")
+    return Plan(
+        executable,
+        outcome,
+        stages.paths,
+        stages.state,
+        job.options.memory_limit,
+        tuple(notes),
+        job,
+        stages.form,
+        job.target.profile.name,
+    )

@@ -1,0 +1,78 @@
+"""A folder of saved plans, each named for all that went into its search.
+
+Entries are written whole and then renamed, so any number of writers may race or be killed. An entry
+that cannot be used is searched for again and replaced.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+
+import jax
+
+from planner.api import documents, saving, shardings
+from planner.api.job import Job
+from planner.api.plan import Plan
+from planner.api.restoring import restore
+from planner.errors import PlannerError, PlannerWarning
+from planner.formulation.constraints import Constraint, IgnoreAnnotations, Like
+from planner.graph.digest import digest
+
+
+def cached(job: Job, folder: Path, find: Callable[[], Plan]) -> Plan:
+    path = folder / f"{_key(job)[:32]}.json"
+    try:
+        return restore(job, documents.read(path), str(path))
+    except PlannerError:
+        pass
+    plan = find()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        plan.save(path)
+    except (OSError, PlannerError) as error:
+        warnings.warn(
+            f"The plan was not kept in cache_dir, so a restart will search again: {error}",
+            PlannerWarning,
+            stacklevel=2,
+        )
+    return plan
+
+
+def _key(job: Job) -> str:
+    options, target = job.options, job.target
+    annotations = not any(isinstance(each, IgnoreAnnotations) for each in options.constraints)
+    profile = target.profile
+    return digest(
+        [
+            (_version(), jax.__version__, saving.traced_digest(job, annotations)),
+            [(place.path, place.donated) for place in (*job.places, *job.traced.places)],
+            [
+                None if x is None else shardings.spec_of(x)
+                for x in (*job.in_shardings, *job.out_shardings)
+            ],
+            sorted(job.earlier.items()),
+            [_described(each) for each in options.constraints],
+            (options.memory_limit, options.time_limit),
+            (target.backend.name, target.compiler.name, sorted(target.optimizations)),
+            # Only a plan for attached devices has had its memory checked.
+            (type(target.mesh).__name__, sorted(target.compiler_options.items())),
+            (list(target.mesh.shape.items()), target.topology.levels, target.topology.axes),
+            [getattr(profile, field.name) for field in dataclasses.fields(profile)],
+        ]
+    )
+
+
+def _version() -> str:
+    try:
+        return metadata.version("jax-planner")
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def _described(constraint: Constraint) -> object:
+    if not isinstance(constraint, Like):
+        return constraint
+    leaves = constraint.plan._leaves.items()
+    return constraint, [(path, x.shape, x.dtype, x.sharding.spec) for path, x in leaves]

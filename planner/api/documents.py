@@ -1,0 +1,115 @@
+"""The file that holds a saved plan: JSON with one line for each array and each operation."""
+
+import codecs
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from planner.errors import PlannerError
+from planner.hardware import fields, files
+
+FORMAT = 1
+MAX_BYTES = 256 * 2**20
+_LISTED = ("arguments", "results", "operations")
+
+Document = dict[str, Any]
+
+
+def sealed(content: Document) -> Document:
+    """With its format, and a checksum that layout, key order and encoding make no difference to."""
+    document = {"format": FORMAT, **content}
+    return {"format": FORMAT, "checksum": _checksum(document), **document}
+
+
+def _checksum(document: Document) -> str:
+    def canonical(value: Any) -> Any:
+        """Some tools write 1.0 as 1."""
+        return {k: float(v) if type(v) is int else v for k, v in value.items()}
+
+    content = {key: value for key, value in document.items() if key != "checksum"}
+    if isinstance(content.get("predicted"), dict):
+        content["predicted"] = canonical(content["predicted"])
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def dumps(document: Document) -> str:
+    lines = []
+    for key, value in document.items():
+        text = json.dumps(value)
+        if key in _LISTED and value:
+            compact = (",", ":") if key == "operations" else None
+            rows = (json.dumps(row, separators=compact) for row in value)
+            text = "[\n  " + ",\n  ".join(rows) + "\n ]"
+        lines.append(f" {json.dumps(key)}: {text}")
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise fields.wrong("path", path, "a string or a path")
+    return Path(path).expanduser()
+
+
+def write(path: Path, document: Document) -> None:
+    try:
+        content = dumps(document).encode()
+        if len(content) > MAX_BYTES:
+            raise PlannerError(f"it would be over {MAX_BYTES >> 20} MiB. Scan over the layers.")
+        files.replace(path, content)
+    except PlannerError as error:
+        raise PlannerError(f"The plan cannot be saved as {path}: {error}") from None
+
+
+def read(path: Path) -> Document:
+    try:
+        return _checked(_parsed(path))
+    except PlannerError as error:
+        raise PlannerError(f"The plan {path} cannot be loaded: {error}") from None
+
+
+def _parsed(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise PlannerError(f"it is over {MAX_BYTES >> 20} MiB, too large to be a plan.")
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES)
+    except OSError as error:
+        raise PlannerError(f"{error.strerror}. Check the path.") from None
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        if not text.strip():
+            raise PlannerError("it is empty. Save the plan again.")
+        return json.loads(text)
+    except UnicodeDecodeError:
+        raise PlannerError("it is not text. Give a file that `plan.save` wrote.") from None
+    except RecursionError:
+        raise PlannerError("it is nested too deeply. Give a file that `plan.save` wrote.") from None
+    except ValueError as error:
+        cause = "has a merge conflict" if "\n<<<<<<< " in text else "was damaged or cut short"
+        raise PlannerError(
+            f"it is not valid JSON ({str(error)[:200]}), so it {cause}. Save the plan again."
+        ) from None
+
+
+def _checked(document: Any) -> Document:
+    if not isinstance(document, dict) or "format" not in document:
+        raise PlannerError("it has no field 'format'. Give a file that `plan.save` wrote.")
+    version = fields.count("its format", document["format"])
+    if version > FORMAT:
+        raise PlannerError(
+            f"it has format {version}, and this planner reads up to format {FORMAT}. "
+            "Upgrade jax-planner."
+        )
+    try:
+        intact = document.get("checksum") == _checksum(document)
+    except (RecursionError, OverflowError):
+        intact = False
+    if not intact:
+        raise PlannerError(
+            "it does not match its checksum, so it was damaged or edited. An edited plan could "
+            "give wrong results: to change a layout, search again with planner.Pin."
+        )
+    return document

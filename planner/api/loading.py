@@ -1,0 +1,54 @@
+"""`load`: a planned function that uses a saved plan."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+from jax.sharding import AbstractMesh
+
+from planner.api import documents
+from planner.api.cluster import Cluster
+from planner.api.equinox import filter_search
+from planner.api.nnx import nnx_search
+from planner.api.planned import Planned, search
+from planner.api.restoring import check_mesh
+from planner.api.target import resolve
+
+_ADAPTERS: dict[str | None, Callable[..., Planned]] = {
+    None: search,
+    "equinox": filter_search,
+    "nnx": nnx_search,
+}
+
+
+def load(
+    path: str | os.PathLike[str], fn: Callable[..., Any], mesh: Any, **options: Any
+) -> Planned:
+    """Like `search`, but it uses the plan that `plan.save` wrote, and solves nothing.
+
+    Static and donated arguments, `disable` and `compiler_options` default to the saved plan's. A
+    plan of `nnx_search` or `filter_search` loads as one. The first call, or `plan`, raises if the
+    function or its shapes are not the saved ones.
+    """
+    saved = documents.read(file := documents.as_path(path))
+    name, kept = f"The plan {file}", saved["options"]
+    if isinstance(mesh, Cluster) and not mesh._axes:
+        mesh = mesh.with_mesh(**dict(saved["mesh"]))
+    if isinstance(mesh, AbstractMesh):
+        options.setdefault("profile", saved["hardware"]["profile"])
+    target = resolve(mesh, backend=options.get("backend"), profile=options.get("profile"))
+    check_mesh(target.mesh, saved, name)
+
+    groups: list[tuple[str, ...]] = [
+        ("static_argnums", "static_argnames"),
+        ("donate_argnums", "donate_argnames"),
+    ]
+    if target.compiler.name == saved["hardware"]["compiler"]:
+        groups += [("disable",), ("compiler_options",)]
+    for group in groups:
+        if options.keys().isdisjoint(group):
+            options.update({key: kept[key] for key in group})
+    planned = _ADAPTERS[kept["adapter"]](fn, mesh, **options)
+    planned._options = dataclasses.replace(planned._options, saved=(saved, name))
+    return planned

@@ -1,0 +1,184 @@
+"""Makes a plan of a saved one, with no search, after checking that it is for this very call."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from planner.api import saving
+from planner.api.assembly import assemble, result_arrays
+from planner.api.documents import Document
+from planner.api.job import Job
+from planner.api.plan import Plan
+from planner.api.stages import Form, Stages
+from planner.errors import DoesNotFit, PlannerError, PlannerWarning
+from planner.formulation.constraints import Forbid, IgnoreAnnotations
+from planner.formulation.prediction import predict
+from planner.formulation.rounds import Outcome
+from planner.formulation.script import read_script
+from planner.graph.digest import op_name
+from planner.lowering.annotate import Guards
+from planner.report import text
+from planner.rules.manual import spec_axes
+
+_LISTED = 5
+_SAME_WORK = 0.05
+
+
+class Outdated(PlannerError):
+    """The program is the saved one, but JAX or the planner now writes it in other operations."""
+
+
+def restore(job: Job, saved: Document, name: str) -> Plan:
+    """`name` is what errors call the saved plan."""
+    program, predicted = saved["program"], saved["predicted"]
+    check_mesh(job.target.mesh, saved, name)
+    stages = Stages(job, math.inf, form=Form(*(program[field] for field in Form._fields)))
+    count = len(job.places)
+    given = [saving.array_name(array) for array in job.signature.arrays]
+    _check_arrays(name, "arguments", stages.paths[:count], given, saved["arguments"])
+    arrays = result_arrays(stages)
+    made = [saving.array_name(array._replace(host=False)) for array in arrays]
+    rows = [row | {"type": row["type"].removesuffix(" on the host")} for row in saved["results"]]
+    _check_arrays(name, "results", stages.paths[count:], made, rows)
+    _check_program(stages, saved, name)
+
+    tables = stages.search.tables
+    schedule = read_script(stages.search.structure, tables, saved["operations"])
+    prediction = replace(
+        predict(schedule, tables),
+        compute_seconds=predicted["compute_seconds"],
+        communication_seconds=predicted["communication_seconds"],
+        peak_bytes=predicted["peak_bytes"],
+    )
+    numbers = {row["path"]: number for number, row in enumerate(saved["results"])}
+    stages.state = {
+        number: numbers[row["replaced_by"]]
+        for number, row in enumerate(saved["arguments"])
+        if "replaced_by" in row
+    }
+    results = [
+        (array._replace(host=row["type"].endswith(" on the host")), _spec(row))
+        for array, row in zip(arrays, saved["results"], strict=True)
+    ]
+    outcome = Outcome(schedule, prediction, predicted["gap"], saved["timed_out"])
+    ins = [_spec(row) for row in saved["arguments"]]
+    plan = assemble(stages, outcome, ins, results, Guards(**program["barriers"]))
+    limit = min(predicted["memory_limit"], job.options.memory_limit)
+    plan = replace(plan, _memory_limit=limit, _profile=saved["hardware"]["profile"])
+    _check_demands(stages, plan, name)
+    return plan
+
+
+def with_saved_layouts(job: Job, saved: Document, why: Outdated) -> Job:
+    """The search that keeps a saved plan's arguments and results where they are."""
+    warnings.warn(
+        f"{why} Its arguments and results keep their layouts, and the rest is planned again. Save "
+        "the new plan to skip that search.",
+        PlannerWarning,
+        stacklevel=2,
+    )
+    ins, outs = (
+        [_spec(row) if own is None else own for own, row in zip(given, saved[side], strict=True)]
+        for given, side in ((job.in_shardings, "arguments"), (job.out_shardings, "results"))
+    )
+    options = replace(
+        job.options,
+        constraints=job.options.constraints
+        + (IgnoreAnnotations(),) * (not saved["program"]["annotations"]),
+        memory_limit=min(job.options.memory_limit, saved["predicted"]["memory_limit"]),
+    )
+    return replace(job, options=options, in_shardings=ins, out_shardings=outs)
+
+
+def check_mesh(mesh: Any, saved: Document, name: str) -> None:
+    if [list(axis) for axis in mesh.shape.items()] != saved["mesh"]:
+        raise PlannerError(
+            f"{name} is for the mesh {dict(saved['mesh'])}, and this one is {dict(mesh.shape)}. "
+            "Give a mesh with those axes in that order, or search again."
+        )
+
+
+def _spec(row: Document) -> PartitionSpec:
+    return PartitionSpec(*(tuple(e) if isinstance(e, list) else e for e in row["spec"]))
+
+
+def _check_arrays(
+    name: str, side: str, paths: Sequence[str], types: Sequence[str], rows: Sequence[Document]
+) -> None:
+    here = list(zip(paths, types, strict=True))
+    there = [(row["path"], row["type"]) for row in rows]
+    if here == there:
+        return
+    now, then = dict(here), dict(there)
+    differences = [
+        f"{path} is {now.get(path, 'missing')}, and was {then.get(path, 'missing')}"
+        for path in {**then, **now}
+        if now.get(path) != then.get(path)
+    ] or ["they come in another order"]
+    more = f"; and {len(differences) - _LISTED} more" * (len(differences) > _LISTED)
+    raise PlannerError(
+        f"{name} is for other {side}: {'; '.join(differences[:_LISTED])}{more}. Use the shapes "
+        "that it was saved for, or search again."
+    )
+
+
+def _check_program(stages: Stages, saved: Document, name: str) -> None:
+    theirs, program = saved["program"], stages.search.structure.program
+    if saving.planned_digest(program) == theirs["planned"]:
+        return
+    if saving.traced_digest(stages.job, theirs["annotations"]) == theirs["traced"]:
+        raise Outdated(f"{name} was saved with other rules, or by another version of the planner.")
+    flops = saving.products(program)
+    if jax.__version__ != theirs["jax"] and math.isclose(
+        flops, theirs["products"], rel_tol=_SAME_WORK
+    ):
+        raise Outdated(
+            f"{name} was saved with jax {theirs['jax']}, and jax {jax.__version__} traces "
+            f"{stages.job.options.name} differently."
+        )
+    ops = program.graph.ops
+    pairs = zip(ops, saved["operations"], strict=False)
+    first = next(((op, entry[0]) for op, entry in pairs if op_name(op) != entry[0]), None)
+    if first is not None:
+        op, other = first
+        what = f"it has {other} where this one has {op_name(op)}"
+        what += f", at {op.source()}" * bool(op.source())
+    else:
+        what = "its operations are the same, but not all their operands, shapes or parameters"
+    raise PlannerError(
+        f"{name} is for another program, {saved['function']}: {what}. Load it with the function "
+        "that it was saved for, or search again."
+    )
+
+
+def _check_demands(stages: Stages, plan: Plan, name: str) -> None:
+    """With no search, constraints can only be checked."""
+    options, graph = stages.job.options, stages.graph
+    arrays = (*plan._executable.arguments, *plan._executable.results)
+    for path, port, (_, spec) in zip(
+        stages.paths, graph.arguments + graph.results, arrays, strict=True
+    ):
+        wanted, who = stages.pins.wanted.get(port, ((), ""))
+        for axes, entry in zip(wanted, (*spec, *[None] * len(wanted)), strict=False):
+            has = tuple(axis for axis in spec_axes(entry) if axis in stages.sizes)
+            if axes is not None and axes != has:
+                raise PlannerError(
+                    f"{name} lays {path} out as {text.spec(spec)}, which goes against {who}. Drop "
+                    "that, or search again."
+                )
+    used = {each.kind for each in plan.collectives}
+    for each in options.constraints:
+        if isinstance(each, Forbid) and (both := sorted(used.intersection(each.collectives))):
+            raise PlannerError(
+                f"{name} uses {both[0]}, against {each!r}. Drop that, or search again."
+            )
+    if plan.peak_bytes > options.memory_limit:
+        raise DoesNotFit(
+            f"{name} needs {text.size(plan.peak_bytes)} a device, and the limit here is "
+            f"{text.size(options.memory_limit)}. Raise memory_limit, or search again."
+        )

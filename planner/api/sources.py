@@ -1,0 +1,41 @@
+"""Where a plan comes from: a saved file, the cache, or a search."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+from planner.api import pipeline
+from planner.api.cache import cached
+from planner.api.job import Job
+from planner.api.pipeline import Pipeline
+from planner.api.plan import Plan
+from planner.api.restoring import Outdated, restore, with_saved_layouts
+from planner.report.progress import Progress
+
+
+def plan_for(job: Job) -> Plan:
+    def searched() -> Plan:
+        with Progress(job.options.name) as progress:
+            return Pipeline(job, progress, pipeline.compiled_peak).plan()
+
+    with _no_collection():
+        if job.options.saved:
+            try:
+                return restore(job, *job.options.saved)
+            except Outdated as why:
+                job = with_saved_layouts(job, job.options.saved[0], why)
+        folder = job.options.cache_dir
+        return searched() if folder is None else cached(job, folder, searched)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """A search makes millions of small objects and next to no cycles. Python would scan them all,
+    and the traced program too, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

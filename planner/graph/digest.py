@@ -1,0 +1,60 @@
+"""Fingerprints of programs, which are the same in every process and on every kind of device."""
+
+import enum
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+from jax.sharding import NamedSharding, PartitionSpec
+
+from planner.graph.ir import Graph, Op, Role, Type
+
+_PLAIN = (bool, int, float, str, type(None), np.dtype, enum.Enum, PartitionSpec)
+_IGNORED = ("name", "out_sharding", "sharding")
+
+
+def digest(parts: Iterable[object]) -> str:
+    return hashlib.sha256("\n".join(map(repr, parts)).encode()).hexdigest()
+
+
+def graph_digest(graph: Graph) -> str:
+    """Covers operations, their wiring and their types, but not the values of constants."""
+    types = {kind: type_name(kind) for kind in set(graph.types)}
+    ops = [
+        (op.role.name, op.operands, op.results, op.scope, op.port, _settings(op))
+        for op in graph.ops
+    ]
+    return digest([[types[kind] for kind in graph.types], [s.trips for s in graph.scopes], ops])
+
+
+def type_name(kind: Type) -> str:
+    return f"{kind.dtype}{list(kind.shape)}" + " on the host" * kind.host
+
+
+def op_name(op: Op) -> str:
+    return op.eqn.primitive.name if op.role is Role.PRIMITIVE else op.role.name.lower()
+
+
+def _settings(op: Op) -> object:
+    if op.role is Role.PIN:
+        return op.detail.spec
+    return _equation(op.eqn) if op.role is Role.PRIMITIVE else None
+
+
+def _equation(eqn: Any) -> object:
+    params = [(k, _plain(v)) for k, v in sorted(eqn.params.items()) if k not in _IGNORED]
+    bodies = [[_equation(each) for each in body.eqns] for body in jaxprs_in_params(eqn.params)]
+    return eqn.primitive.name, params, bodies
+
+
+def _plain(value: Any) -> object:
+    """Other objects print addresses, file names or devices, so they are left out."""
+    if isinstance(value, NamedSharding):
+        return value.spec
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, tuple | list):
+        return [_plain(each) for each in value]
+    return int(value) if isinstance(value, np.integer) else None
