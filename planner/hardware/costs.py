@@ -18,7 +18,7 @@ class CostModel:
     fitted: ClassVar[tuple[str, ...]] = ("launch_seconds",)
     """The figures under `extra` that are fitted to timed collectives, if a profile has them."""
 
-    hidden_share = 0.5
+    hidden_share = 0.75
     """The share of its time that a collective still costs when it runs beside compute."""
 
     def __init__(self, topology: Topology) -> None:

@@ -8,6 +8,9 @@ from planner.hardware.collectives import REDUCE_SCATTER
 from planner.hardware.costs import CostModel
 from planner.layouts.layout import Axes
 
+_LEAST_SHARE = 0.25
+"""Only collectives of one kind, group and trip of a loop combine, and those are often few."""
+
 
 class Prices:
     """Seconds for collectives, remembered. One that is `forbidden` costs infinity."""
@@ -45,5 +48,6 @@ class Prices:
         seconds = self.model.collective_seconds(kind, axes, nbytes)
         threshold = self.combined_bytes.get(kind, 0)
         if combined and nbytes < threshold:
-            seconds -= self.model.collective_seconds(kind, axes, 0) * (1 - nbytes / threshold)
+            share = max(nbytes / threshold, _LEAST_SHARE)
+            seconds -= self.model.collective_seconds(kind, axes, 0) * (1 - share)
         return max(float(seconds), 0.0)
