@@ -170,6 +170,7 @@ def interrupt() -> None:
     """Sends SIGINT at several moments of a long search, in this process."""
     case = moe.build(moe.DEEPSEEK_V3, abstract=True)
     cluster = planner.Cluster("h100-sxm", num_hosts=128).with_mesh(x=4, y=4, z=8, w=8)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     for after in 3.0, 4.5, 6.0:
         step, sent = planner.search(case.step, cluster, donate_argnums=0), time.monotonic() + after
         threading.Timer(after, os.kill, (os.getpid(), signal.SIGINT)).start()

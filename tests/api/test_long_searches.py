@@ -2,9 +2,9 @@
 
 import gc
 import io
-import signal
 import sys
 import threading
+from unittest import mock
 
 import pytest
 
@@ -32,7 +32,7 @@ def test_ctrl_c_ends_a_search_and_leaves_the_function_usable(monkeypatch):
     case = llama.build(llama.Config(layers=1, scan=False, checkpoint=False), abstract=True)
     step = planner.search(case.step, abstract_mesh(8), profile=plain())
     with monkeypatch.context() as patch:
-        patch.setattr(progress.Progress, "__call__", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(progress.Progress, "__call__", mock.Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             step.plan(*case.args)
     assert gc.isenabled()
