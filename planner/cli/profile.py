@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,34 @@ def add_parser(commands: Any) -> None:
     )
     parser.set_defaults(run=run)
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    about = "time the attached devices, and fit a profile to them"
+    action = actions.add_parser("measure", help=about, description=about)
+    action.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("measured.toml"),
+        metavar="OUT",
+        help="default: measured.toml; the raw measurements go beside it, and a rerun resumes",
+    )
+    action.add_argument(
+        "--budget", type=_seconds, default=120, metavar="SECONDS", help="default: 120"
+    )
+    action.add_argument("--name", help="the new profile's name (default: OUT's)")
+    action.add_argument(
+        "--base", metavar="PROFILE", help="for whatever is not timed (default: the devices' own)"
+    )
+    action.add_argument(
+        "--cpu-devices", type=_count, metavar="N", help="time so many CPU devices in each process"
+    )
+    others = action.add_argument_group("on several processes, each of which runs this command")
+    others.add_argument(
+        "--distributed", action="store_true", help="find them by Slurm, MPI, Kubernetes or the TPU"
+    )
+    others.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 is to listen")
+    others.add_argument("--processes", type=_count, metavar="N")
+    others.add_argument("--process-id", type=int, metavar="I", help="from 0 to N - 1")
 
     about = "fit a profile to nccl-tests logs, CSV tables or raw measurements"
     action = actions.add_parser("import", help=about, description=about)
@@ -56,10 +85,14 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    started = time.monotonic()
     # Imported here, so that the other commands start without JAX.
-    from planner.cli import profile_actions
+    from planner.cli import profile_actions, profile_measure
 
-    getattr(profile_actions, f"run_{arguments.action}")(arguments)
+    if arguments.action == "measure":
+        profile_measure.run_measure(arguments, started)
+    else:
+        getattr(profile_actions, f"run_{arguments.action}")(arguments)
     return 0
 
 

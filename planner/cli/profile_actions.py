@@ -1,4 +1,4 @@
-"""What the actions of `planner profile` do."""
+"""What `planner profile import`, `list` and `show` do."""
 
 import dataclasses
 import re
@@ -23,10 +23,10 @@ _MOST_NAMED = 5
 
 
 def run_import(arguments: Namespace) -> None:
-    _check_output(arguments.output, arguments.files)
+    check_output(arguments.output, arguments.files)
     raw = reading.journal_in(arguments.files)
     if arguments.base is not None:
-        base = _base(arguments.base)
+        base = base_named(arguments.base)
     elif raw is not None:
         base = raw.base
     else:
@@ -44,14 +44,14 @@ def run_import(arguments: Namespace) -> None:
         more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         of = f", of {' and '.join(arguments.system)}" if arguments.system else ""
         source = text.printable(f"Timings in {', '.join(names[:_MOST_NAMED])}{more}{of}.")
-    _save(base, timings, source, arguments)
+    save(base, timings, source, arguments)
 
 
 def run_list(_: Namespace) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         found = [(backend.name, profile) for backend, profile in registry.installed_profiles()]
-    _warn(str(each.message) for each in caught)
+    warn(str(each.message) for each in caught)
     if found:
         print(describe.listing(found))
     else:
@@ -66,7 +66,7 @@ def run_show(arguments: Namespace) -> None:
         raise PlannerError(
             "Name a profile, or give its path. `planner profile list` has the names."
         )
-    profile = _base(name)
+    profile = base_named(name)
     print(describe.describe(profile))
     if picture is not None or arguments.timings:
         paths = arguments.timings or [p for p in [journal.beside(Path(name))] if p.is_file()]
@@ -75,7 +75,7 @@ def run_show(arguments: Namespace) -> None:
         print(f"\nDrew {path}.")
 
 
-def _base(name: str) -> Profile:
+def base_named(name: str) -> Profile:
     return guessed_profile([]) if name == "generic" else Profile.load(name)
 
 
@@ -83,11 +83,11 @@ def _read(paths: Sequence[Path], arguments: Namespace, base: Profile) -> Timings
     size = hosts.devices_per_host(base)
     hints = Hints(arguments.collective, arguments.devices, arguments.hosts, size)
     timings = reading.read(paths, hints, arguments.system)
-    _warn(timings.warnings)
+    warn(timings.warnings)
     return timings
 
 
-def _check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
+def check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
     """Before the work, which may take minutes."""
     if output.is_dir() or not output.parent.is_dir():
         problem = "is a folder" if output.is_dir() else "is in a folder that does not exist"
@@ -96,20 +96,20 @@ def _check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
         raise PlannerError(f"The output {output} is one of the files of timings. Choose another.")
 
 
-def _save(base: Profile, timings: Timings, source: str, arguments: Namespace) -> None:
+def save(base: Profile, timings: Timings, source: str, arguments: Namespace) -> None:
     output: Path = arguments.output
     name = fields.text("--name", text.printable(arguments.name or output.stem))
     told = "" if base.provenance else f" {base.source}"
     about = f"{source}\nWhatever was not timed is from the profile {base.name}.{told}".strip()
     profile = dataclasses.replace(fit(base, timings, source), name=name, source=about)
     profile.save(output)
-    _warn(doubts(base, profile))
+    warn(doubts(base, profile))
     print(describe.describe(profile, curves=False))
     counts = f"{len(timings.collectives)} collectives and {len(timings.compute)} other operations"
     path = str(output) if output.suffix == ".toml" or output.name != str(output) else f"./{output}"
     print(f"\nWrote {output}, fitted to {counts}. Use it as profile={path!r}.")
 
 
-def _warn(messages: Iterable[str]) -> None:
+def warn(messages: Iterable[str]) -> None:
     for message in messages:
         print(f"warning: {text.printable(message)}", file=sys.stderr)

@@ -19,11 +19,7 @@ def fit(base: Profile, timings: Timings, source: str, *, judged: bool = True) ->
 
     Unless it is `judged`, the links' provenance lacks the errors that take a fit for each group.
     """
-    if base.axes or not base.links:
-        raise PlannerError(
-            f"The base profile {base.name} has no [[links]], so it describes no cluster. Choose "
-            "a base that `planner profile list` shows, or 'generic'."
-        )
+    check_base(base)
     profile = with_room(base, timings)
     timings = located(profile, timings)
     if not timings.collectives and not timings.compute:
@@ -35,6 +31,17 @@ def fit(base: Profile, timings: Timings, source: str, *, judged: bool = True) ->
     if timings.collectives:
         profile = fit_links(profile, make, series_of(timings.collectives), source, judged)
     return profile
+
+
+def check_base(base: Profile) -> None:
+    names = [link.name for link in base.links]
+    if not names:
+        raise PlannerError(
+            f"The base profile {base.name} has no [[links]], so it describes no cluster. Choose "
+            "a base that `planner profile list` shows, or 'generic'."
+        )
+    if len(set(names)) < len(names):
+        raise PlannerError(f"Two links of the base profile {base.name} share a name. Rename one.")
 
 
 def doubts(base: Profile, fitted: Profile) -> Iterator[str]:

@@ -24,6 +24,7 @@ FORMAT = 1
 MATMUL = "matmul"
 MEMORY = "memory"
 _MARK = "planner_measurements"
+_MACHINE = ("devices", "kind", "processes", "jax")
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,14 @@ class Journal:
         return found
 
     @property
+    def where(self) -> str:
+        count, kind, processes, jax = (self.machine.get(key, "?") for key in _MACHINE)
+        several = "" if processes == 1 else f" in {processes} processes"
+        return text.printable(f"{count} x {kind}{several} with jax {jax}")
+
+    @property
     def source(self) -> str:
-        said = ", ".join(f"{key} {value}" for key, value in self.machine.items())
-        return f"Timed by `planner profile measure`: {said}."
+        return f"Timed by `planner profile measure` on {self.where}."
 
 
 def beside(profile: Path) -> Path:

@@ -1,0 +1,97 @@
+"""Keeps several processes in step. The first decides what runs, and it alone writes files."""
+
+import contextlib
+import ipaddress
+import zlib
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from planner.errors import PlannerError
+from planner.profiling.journal import Probe
+from planner.profiling.measuring import Run
+
+_DONE = -1
+_FAILED = -2
+
+
+def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Without arguments, JAX finds the others through Slurm, MPI, Kubernetes or the TPU."""
+    given = (coordinator, processes, process_id)
+    if any(each is not None for each in given) and None in given:
+        raise PlannerError("Give all of --coordinator, --processes and --process-id, or none.")
+    try:
+        if coordinator is None or processes is None or process_id is None:
+            jax.distributed.initialize()
+            return
+        host, _, port = coordinator.rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+            raise PlannerError(f"--coordinator must be HOST:PORT, not {coordinator!r}.")
+        if not 0 <= process_id < processes:
+            raise PlannerError(f"--process-id must be from 0 to {processes - 1}, not {process_id}.")
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator if _is_loopback(host) else None,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise PlannerError(
+            f"JAX could not join the other processes: {error} Give each of them --coordinator, "
+            "--processes and --process-id."
+        ) from None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def check_alike(probes: Sequence[Probe] | None) -> None:
+    """Raises in every process if they would not time the same. `None` is for one that failed."""
+    if jax.process_count() == 1:
+        return
+    own = -1 if probes is None else zlib.crc32(repr(probes).encode()) >> 1
+    sums = np.ravel(multihost_utils.process_allgather(np.int32(own))).tolist()
+    if probes is not None and -1 in sums:
+        raise PlannerError(f"Process {sums.index(-1)} could not start. Its output says why.")
+    if probes is not None and len(set(sums)) > 1:
+        raise PlannerError("The processes differ. Give all the same --base and the same planner.")
+
+
+@contextlib.contextmanager
+def leading(run: Run, probes: Sequence[Probe]) -> Iterator[Run]:
+    """Gives a `run` that the others do too. They are told when the block ends, and how."""
+    if jax.process_count() == 1:
+        yield run
+        return
+    numbers = {probe: number for number, probe in enumerate(probes)}
+
+    def together(probe: Probe, trips: int) -> float:
+        _share(numbers[probe], trips)
+        return run(probe, trips)
+
+    try:
+        yield together
+    except PlannerError:
+        _share(_FAILED)
+        raise
+    _share(_DONE)
+
+
+def follow(run: Run, probes: Sequence[Probe]) -> None:
+    while (order := _share())[0] >= 0:
+        # The first process meets the same error, and decides whether to go on.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            run(probes[order[0]], order[1])
+    if order[0] == _FAILED:
+        raise PlannerError("Process 0 stopped. Its output says why.")
+
+
+def _share(number: int = 0, trips: int = 0) -> list[int]:
+    return np.asarray(multihost_utils.broadcast_one_to_all(np.int32([number, trips]))).tolist()
