@@ -29,6 +29,7 @@ class CpuBackend(Backend):
 
     name = "cpu"
     device_types = ("cpu",)
+    extra_fields = ("cores",)
 
     def profile_for(self, devices: Sequence[Any]) -> Profile | None:
         """The measured rates, with this host's cores and an equal share of its memory."""

@@ -38,7 +38,10 @@ class CpuCostModel(CostModel):
     def compute_seconds(
         self, flops: NDArray[np.float64], nbytes: NDArray[np.float64], dtype: str
     ) -> NDArray[np.float64]:
-        return super().compute_seconds(flops, nbytes, dtype) / self._speed
+        """A core does one thing at a time: it packs a matmul's operands, and then multiplies."""
+        none = np.zeros_like(flops)
+        arithmetic = super().compute_seconds(flops, none, dtype)
+        return (arithmetic + super().compute_seconds(none, nbytes, dtype)) / self._speed
 
     def collective_seconds(self, kind: str, axes: tuple[str, ...], nbytes: float) -> float:
         """Copies within a process, and the plain model's rings between processes."""

@@ -83,7 +83,9 @@ class Profile:
                 for name, link in axes.items()
             },
             "backend": None if self.backend is None else fields.text("backend", self.backend),
-            "platform": None if self.platform is None else fields.text("platform", self.platform),
+            "platform": None
+            if self.platform is None
+            else fields.text("platform", self.platform).lower(),
             "device_kinds": tuple(fields.text("device_kinds", kind) for kind in kinds),
             "source": fields.text("source", self.source, empty=True),
             "extra": fields.plain("extra", fields.table("extra", self.extra)),

@@ -16,6 +16,16 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     return None
 
 
+def mark_of_wholes(cells: Iterable[str], usual: str) -> str:
+    """For a column of whole numbers, the other mark if only that makes one of them whole."""
+    other = "," if usual == "." else "."
+    for cell in cells:
+        first, second = (number(cell, mark) for mark in (usual, other))
+        if (first is None or first % 1) and second is not None and not second % 1:
+            return other
+    return usual
+
+
 def number(cell: str, mark: str) -> float | None:
     """The cell's value with this decimal mark. The other mark may set off thousands."""
     text = _SPACES.sub("", cell.strip().replace("\u2212", "-"))

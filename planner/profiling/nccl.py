@@ -8,7 +8,6 @@ from planner.errors import PlannerError
 from planner.profiling import cells, text
 from planner.profiling.timings import MAX_BYTES, SECONDS
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 # What mpirun, srun, torchrun, kubectl and loggers put before a line.
 _PREFIX = re.compile(r"^(\s*(\[[^\]]*\](<\w+>)?:?|\d+:(?=\s)|\d{4}-\d\d-\d\d[T ][\d:.,]+\S*|>))*")
 _CHATTER = re.compile(r"(\[[^\]]*\]\s*)?[A-Za-z][\w.-]*:\d+:\d+ \[\d+\] .*NCCL (INFO|WARN).*", re.I)
@@ -91,7 +90,7 @@ def _cleaned(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
     """Without prefixes and NCCL's own messages, which may break into a row before its times."""
     begun = (0, "")
     for number, raw in enumerate(lines, 1):
-        line = _PREFIX.sub("", _COLOUR.sub("", raw))
+        line = _PREFIX.sub("", raw)
         broken = "nccl" in line.lower() and _CHATTER.search(line)
         line = (line[: broken.start()] if broken else line).strip()
         if begun[0] and line:

@@ -30,6 +30,8 @@ COLLECTIVES = ("system", "collective", "devices", "devices_per_node", "bytes", "
 MATMULS = ("system", "dtype", "batch", "m", "n", "k", "seconds")
 
 _OPTIONAL = ("system", "batch")
+_WHOLE = ("devices", "devices_per_node", "bytes", "batch", "m", "n", "k")
+_TOTALS = ("total", "grand total", "sum", "average", "mean")
 _COLUMNS = {text.squeezed(name): name for name in (*COLLECTIVES, *MATMULS)}
 _COLUMNS["devicesperhost"] = "devices_per_node"
 _SEPARATORS = (",", ";", "\t", "|", " ")
@@ -55,6 +57,7 @@ class _Row:
     cells: dict[str, str]
     mark: str | None = None
     """The file's decimal mark, if its times show it."""
+    mark_of_wholes: str = "."
 
     def name(self, column: str) -> str:
         if not self.cells[column]:
@@ -76,7 +79,7 @@ class _Row:
         return value
 
     def whole(self, column: str, most: int, least: int = 1) -> int:
-        value = cells.number(self.name(column), self.mark or ".")
+        value = cells.number(self.name(column), self.mark_of_wholes)
         if value is None or not least <= value <= most or value % 1:
             raise self._wrong(column, f"a whole number from {least} to {most}")
         return int(value)
@@ -105,10 +108,12 @@ def read_table(name: str, lines: Sequence[str]) -> dict[str, Timings]:
     if not rows:
         raise PlannerError(f"{name} has a header and no rows.")
     mark = cells.decimal_mark(row.cells["seconds"] for row in rows)
+    wholes = (cell for row in rows for key, cell in row.cells.items() if key in _WHOLE)
+    whole_mark = cells.mark_of_wholes((cell for cell in wholes if not cell.isdigit()), mark or ".")
     found: dict[str, Timings] = defaultdict(Timings)
     one_way: dict[str, list[CollectiveTiming]] = defaultdict(list)
     unused: Counter[tuple[str, str]] = Counter()
-    for row in (_Row(each.where, each.cells, mark) for each in rows):
+    for row in (_Row(each.where, each.cells, mark, whole_mark) for each in rows):
         system = row.cells.get("system", "").lower()
         timings = found[system]
         if "dtype" in row.cells and "collective" not in row.cells:
@@ -178,8 +183,10 @@ def _rows(name: str, lines: Sequence[str]) -> Iterator[_Row]:
 
 
 def _is_note(filled: Sequence[str]) -> bool:
-    """An empty row, a comment, a rule, or words in one cell."""
+    """An empty row, a comment, a rule, a spreadsheet's totals, or words in one cell."""
     if not filled or filled[0].startswith("#") or not re.search(r"\w", "".join(filled)):
+        return True
+    if filled[0].lower().rstrip(":") in _TOTALS:
         return True
     # Many separators in one cell are a row that was quoted whole or split by another separator.
     return len(filled) == 1 and len(re.findall("[,;\t|]", filled[0])) < 3

@@ -1,13 +1,14 @@
 """Keeps several processes in step. The first decides what runs, and it alone writes files."""
 
 import contextlib
+import functools
 import ipaddress
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from planner.errors import PlannerError
 from planner.profiling.journal import Probe
@@ -57,7 +58,7 @@ def check_alike(probes: Sequence[Probe] | None) -> None:
     if jax.process_count() == 1:
         return
     own = -1 if probes is None else zlib.crc32(repr(probes).encode()) >> 1
-    sums = np.ravel(multihost_utils.process_allgather(np.int32(own))).tolist()
+    sums = [row[0] for row in _gathered(own, 0)]
     if probes is not None and -1 in sums:
         raise PlannerError(f"Process {sums.index(-1)} could not start. Its output says why.")
     if probes is not None and len(set(sums)) > 1:
@@ -94,4 +95,21 @@ def follow(run: Run, probes: Sequence[Probe]) -> None:
 
 
 def _share(number: int = 0, trips: int = 0) -> list[int]:
-    return np.asarray(multihost_utils.broadcast_one_to_all(np.int32([number, trips]))).tolist()
+    return _gathered(number, trips)[0]
+
+
+def _gathered(first: int, second: int) -> list[list[int]]:
+    """Every process's two numbers. On return, all of this one's devices are idle."""
+    sharding, gather = _gatherer()
+    own = np.array([[first, second]], np.int32)
+    rows = jax.make_array_from_callback((jax.device_count(), 2), sharding, lambda _: own)
+    table = np.asarray(jax.block_until_ready(gather(rows)).addressable_data(0)).tolist()
+    found = {device.process_index: row for device, row in zip(jax.devices(), table, strict=True)}
+    return [found[process] for process in sorted(found)]
+
+
+@functools.cache
+def _gatherer() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
+    mesh = Mesh(np.array(jax.devices()), ("all",), axis_types=(AxisType.Auto,))
+    gather = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return NamedSharding(mesh, PartitionSpec("all")), gather

@@ -25,6 +25,7 @@ _KINDS = {
     "sendrecv": PERMUTE,
     **{name: name for name in (ONE_WAY, *UNUSED)},
 }
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _NOT_TEXT = {
     b"PK\x03\x04": "a spreadsheet or a zip archive. Save its table as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "a spreadsheet. Save its table as CSV",
@@ -46,9 +47,9 @@ def lines(path: Path) -> list[str]:
         if raw.startswith(magic):
             raise PlannerError(f"{path} is {what}.")
     text = _decoded(raw).replace("\ufeff", "").rstrip("\0\x1a")
-    if "\0" in text[:1024]:
+    if text.count("\0", 0, 1024) > 1:
         raise PlannerError(f"{path} is not text. Save it as UTF-8.")
-    found = re.split("\r*\n|\r", text)
+    found = re.split("\r{0,2}\n|\r", _COLOUR.sub("", text))
     for number, line in enumerate(found, 1):
         if len(line) > MAX_LINE:
             raise PlannerError(f"{path}, line {number} is over {MAX_LINE} characters long.")
