@@ -21,7 +21,7 @@ _REPEATS = 5
 _FEWEST_REPEATS = 3
 _SAMPLE_SECONDS = 0.02
 """How much longer than the short call the long one is, at least."""
-_LONGEST_SHARE = 1 / 500
+_LONGEST_SHARE = 1 / 2000
 """No operation is timed that would take more of the whole budget than this."""
 _MOST_TRIPS = 2**20
 
