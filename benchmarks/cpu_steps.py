@@ -40,7 +40,7 @@ from planner.api.target import resolve
 DEVICES = 8
 MESH = {"x": 2, "y": 4}
 OURS = "planner"
-ROUNDS = 7
+ROUNDS = 5
 PAIRS = 21
 FINALISTS = 2
 
@@ -114,6 +114,7 @@ def race(case: Case, programs: Sequence[Program]) -> None:
         program.run()
     for _ in range(ROUNDS):
         for program in shuffler.sample(programs, len(programs)):
+            program.run()  # as in a training loop, the step before was the same one
             program.seconds.append(program.run())
     ours, by_hand = programs[0], [each for each in programs if each.predicted is None]
     for rival in sorted(by_hand, key=lambda each: statistics.median(each.seconds))[:FINALISTS]:

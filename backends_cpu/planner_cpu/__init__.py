@@ -8,7 +8,7 @@ from typing import Any
 from planner.backend import Backend, CostModel, Optimization, Topology
 from planner.hardware.profile import Profile
 from planner_cpu import host
-from planner_cpu.costs import CpuCostModel
+from planner_cpu.costs import SLOWDOWNS, CpuCostModel
 
 __all__ = ["CpuBackend"]
 
@@ -29,7 +29,7 @@ class CpuBackend(Backend):
 
     name = "cpu"
     device_types = ("cpu",)
-    extra_fields = ("cores",)
+    extra_fields = ("cores", *SLOWDOWNS)
 
     def profile_for(self, devices: Sequence[Any]) -> Profile | None:
         """The measured rates, with this host's cores and an equal share of its memory."""

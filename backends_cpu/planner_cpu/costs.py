@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from planner.backend import CostModel, Topology
+from planner.backend import CostModel, Slowdowns, Topology
 from planner.hardware import fields
+
+SLOWDOWNS = ("matmul_slowdown", "memory_slowdown", "collective_slowdown")
 
 
 def work(kind: str, group: int, nbytes: float) -> tuple[float, float]:
@@ -24,12 +26,18 @@ class CpuCostModel(CostModel):
     """The profile's rates are one core's, and `extra.cores` is how many a host has.
 
     With more devices than cores, what all devices do at once takes several turns.
+
+    An operation that is timed in a loop finds its data in the cache, and its threads in step. In a
+    program it finds neither, and at every collective the cores stand idle until the last thread has
+    had its turn. The profile's `extra.*_slowdown` figures say what that costs.
     """
 
     def __init__(self, topology: Topology) -> None:
         super().__init__(topology)
         profile = topology.profile
         devices = topology.num_devices / topology.num_workers
+        factors = (profile.extra_figure(name) or 1.0 for name in SLOWDOWNS)
+        self.slowdowns = Slowdowns(*factors)
         self._speed = 1.0
         if "cores" in profile.extra:
             cores = fields.count(f"extra.cores of {profile.name}", profile.extra["cores"])

@@ -18,7 +18,7 @@ from planner.backend.generic import guessed_profile
 from planner.backend.optimization import KNOWN, REDUCE_SCATTER, USER_OPTIONS, Optimization
 from planner.errors import PlannerError
 from planner.hardware import fields
-from planner.hardware.calibration import calibrated
+from planner.hardware.calibration import in_step
 from planner.hardware.collectives import Collective
 from planner.hardware.costs import CostModel
 from planner.hardware.profile import Link, Profile
@@ -101,7 +101,7 @@ def resolve(
     return Target(
         mesh=mesh,
         profile=topology.profile,
-        costs=calibrated(rules.cost_model, topology),
+        costs=in_step(rules.cost_model, topology),
         optimizations=used,
         backend=pricer,
         topology=topology,

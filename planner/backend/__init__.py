@@ -7,7 +7,7 @@ from planner.backend.contract import Backend
 from planner.backend.fusion import Fusion
 from planner.backend.optimization import Optimization
 from planner.hardware.collectives import Collective
-from planner.hardware.costs import CostModel
+from planner.hardware.costs import CostModel, Slowdowns
 from planner.hardware.profile import Link
 from planner.hardware.topology import Level, Request, Span, Topology
 
@@ -20,6 +20,7 @@ __all__ = [
     "Link",
     "Optimization",
     "Request",
+    "Slowdowns",
     "Span",
     "Topology",
 ]

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from planner.hardware import figures
 from planner.hardware.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER
-from planner.hardware.costs import CostModel
+from planner.hardware.costs import CostModel, Slowdowns
 from planner.hardware.curves import Curve, Extent, Group, interpolate
 from planner.hardware.profile import Profile
 from planner.hardware.topology import Level, Span, Topology
@@ -48,6 +48,16 @@ def calibrated(make: MakeModel, topology: Topology) -> CostModel:
     return model
 
 
+def in_step(make: MakeModel, topology: Topology) -> CostModel:
+    """The model that prices a plan: calibrated, and with its slowdowns applied."""
+    model = calibrated(make, topology)
+    if model.slowdowns != Slowdowns():
+        slowed = _Slowed(calibrated(make, topology))
+        model.collective_seconds = slowed.collective_seconds  # type: ignore[method-assign]
+        model.compute_seconds = slowed.compute_seconds  # type: ignore[method-assign]
+    return model
+
+
 def laid_out(profile: Profile, group: Group) -> Topology:
     """The machine that a group was timed on, with the group as its one mesh axis."""
     links = {link.name: link for link in profile.links}
@@ -67,6 +77,21 @@ def group_of(topology: Topology, spans: Iterable[Span]) -> Group:
         for i, level in enumerate(topology.levels)
     ]
     return Group(tuple(levels), topology.num_workers)
+
+
+class _Slowed:
+    def __init__(self, alone: CostModel) -> None:
+        self._alone = alone
+
+    def collective_seconds(self, kind: str, axes: tuple[str, ...], nbytes: float) -> float:
+        factor = self._alone.slowdowns.collectives
+        return factor * self._alone.collective_seconds(kind, axes, nbytes)
+
+    def compute_seconds(
+        self, flops: NDArray[np.float64], nbytes: NDArray[np.float64], dtype: str
+    ) -> NDArray[np.float64]:
+        factors = np.where(flops > 0, self._alone.slowdowns.matmuls, self._alone.slowdowns.memory)
+        return factors * self._alone.compute_seconds(flops, nbytes, dtype)
 
 
 class _Corrected:

@@ -1,12 +1,21 @@
 """The cost model that backends subclass."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from planner.hardware.collectives import ALL_REDUCE, ALL_TO_ALL, PERMUTE, Collective
 from planner.hardware.topology import Topology
+
+
+class Slowdowns(NamedTuple):
+    """How many times as long an operation takes within a step as it does alone, in a loop."""
+
+    matmuls: float = 1.0
+    memory: float = 1.0
+    """Operations that do no arithmetic to speak of."""
+    collectives: float = 1.0
 
 
 class CostModel:
@@ -20,6 +29,9 @@ class CostModel:
 
     hidden_share = 0.75
     """The share of its time that a collective still costs when it runs beside compute."""
+
+    slowdowns = Slowdowns()
+    """The methods price an operation alone, as it is timed. A plan's are multiplied by these."""
 
     def __init__(self, topology: Topology) -> None:
         self.topology = topology

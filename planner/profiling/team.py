@@ -23,6 +23,9 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     given = (coordinator, processes, process_id)
     if any(each is not None for each in given) and None in given:
         raise PlannerError("Give all of --coordinator, --processes and --process-id, or none.")
+    # Modules must be the same in every process, down to their source locations, or a collective
+    # waits for ever. The first process reaches its compiles through other calls than the rest.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
         if coordinator is None or processes is None or process_id is None:
             jax.distributed.initialize()

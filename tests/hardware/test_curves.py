@@ -53,7 +53,7 @@ def test_curves_serve_any_backend():
     assert bare.collective_seconds("all_gather", 1e7) != pytest.approx(times[0], rel=0.1)
 
 
-@pytest.mark.parametrize("profile", [p for p in SHIPPED if p.name != "cpu"], ids=lambda p: p.name)
+@pytest.mark.parametrize("profile", SHIPPED, ids=lambda p: p.name)
 def test_every_shipped_figure_has_its_origin(profile):
     said = {origin for origin, _ in origins(profile).values()}
     assert said <= {"measured", "specification", "extrapolated"}
