@@ -92,7 +92,7 @@ class Cluster:
             raise PlannerError(f"There is no collective {kind!r}. {fields.choices(kind, KINDS)}")
         nbytes = fields.figure("nbytes", nbytes, "bytes", zero=True)
         topology = self._topology.with_mesh({"all": self.num_devices})
-        costs = calibrated(self._backend.cost_model, topology)
+        costs = calibrated(self._backend.cost_model, lookup.priced_by(self._backend, topology))
         return costs.collective_seconds(kind, ("all",), nbytes)
 
     def _mesh(self) -> AbstractMesh:

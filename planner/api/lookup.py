@@ -1,13 +1,15 @@
 """Turns the `backend` and `profile` arguments, which may be names, into objects."""
 
+import dataclasses
 from typing import Any
 
 from planner.backend import registry
 from planner.backend.contract import Backend
 from planner.errors import PlannerError
 from planner.hardware.profile import Profile
+from planner.hardware.topology import Topology
 
-__all__ = ["Profile", "backend_for", "find_profile"]
+__all__ = ["Profile", "backend_for", "find_profile", "priced_by"]
 
 
 def find_profile(profile: Any, backend: Backend | None) -> Profile:
@@ -19,6 +21,15 @@ def find_profile(profile: Any, backend: Backend | None) -> Profile:
             if own.name == profile:
                 return own
     return Profile.load(profile)
+
+
+def priced_by(backend: Backend, topology: Topology) -> Topology:
+    """Without the profile's curves, if they were fitted through another backend's cost model."""
+    profile = topology.profile
+    owner = registry.registry().backends.get(profile.backend or "", backend)
+    if not profile.curves or type(owner).cost_model is type(backend).cost_model:
+        return topology
+    return dataclasses.replace(topology, profile=dataclasses.replace(profile, curves=()))
 
 
 def backend_for(profile: Profile, device: Any = None) -> Backend:

@@ -101,7 +101,7 @@ def resolve(
     return Target(
         mesh=mesh,
         profile=topology.profile,
-        costs=in_step(rules.cost_model, topology),
+        costs=in_step(rules.cost_model, lookup.priced_by(rules, topology)),
         optimizations=used,
         backend=pricer,
         topology=topology,

@@ -56,7 +56,11 @@ class Backend:
         for cls in type(self).__mro__:
             file = getattr(inspect.getmodule(cls), "__file__", None)
             if file and (paths := sorted(Path(file).parent.glob("profiles/*.toml"))):
-                return [dataclasses.replace(shipped.load(p), backend=self.name) for p in paths]
+                found = [dataclasses.replace(shipped.load(p), backend=self.name) for p in paths]
+                if getattr(cls, "cost_model", None) in (None, type(self).cost_model):
+                    return found
+                # A subclass that prices in its own way must not be corrected back to its parent.
+                return [dataclasses.replace(profile, curves=()) for profile in found]
         return []
 
     def profile_for(self, devices: Sequence[Any]) -> Profile | None:

@@ -1,5 +1,6 @@
 """What the planner relies on in a backend, as tests."""
 
+import dataclasses
 import itertools
 import math
 import tempfile
@@ -185,12 +186,18 @@ class BackendSuite:
         return clusters
 
     def _groups(self) -> Iterator[tuple[Target, tuple[str, ...]]]:
-        """Every set of axes, on the default mesh and on a flat one."""
+        """Every set of axes, on the default mesh and on a flat one.
+
+        Each comes with the backend's own model too, whose faults a profile's curves would hide.
+        """
         for cluster in self._clusters():
             for target in (resolve(cluster), resolve(cluster.with_mesh(x=cluster.num_devices))):
+                own = dataclasses.replace(target, costs=target.backend.cost_model(target.topology))
                 names = target.mesh.axis_names
                 for count in range(1, len(names) + 1):
-                    yield from ((target, axes) for axes in itertools.combinations(names, count))
+                    yield from itertools.product(
+                        (target, own), itertools.combinations(names, count)
+                    )
 
     def _device_mesh(self, target: Target) -> Mesh:
         try:

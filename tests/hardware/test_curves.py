@@ -6,9 +6,11 @@ import pytest
 
 from planner import Cluster, Profile, backends
 from planner.api.target import resolve
+from planner.backend import CostModel
 from planner.hardware import figures
 from planner.hardware.collectives import KINDS
 from planner.profiling.describe import origins
+from planner_cuda import CudaBackend
 
 H100 = Profile.load("h100-sxm")
 SHIPPED = [profile for backend in backends().values() for profile in backend.profiles()]
@@ -42,15 +44,23 @@ def test_an_edit_to_a_link_moves_the_times_although_there_are_curves():
     assert origins(half)["links.network.bandwidth"][0] == "edited"
 
 
-def test_curves_serve_any_backend():
-    times = [
-        Cluster(H100, backend=b).collective_seconds("all_gather", 1e7)
-        for b in backends()
-        if b in ("cuda", "generic")
-    ]
-    assert times[0] == pytest.approx(times[1], rel=1e-3)
-    bare = Cluster(dataclasses.replace(H100, curves=()), backend="generic")
-    assert bare.collective_seconds("all_gather", 1e7) != pytest.approx(times[0], rel=0.1)
+def test_curves_do_not_undo_another_backends_cost_model():
+    class Renamed(CudaBackend):
+        name = "renamed"
+
+    class Plain(Renamed):
+        def cost_model(self, topology):
+            return CostModel(topology)
+
+    def seconds(profile, backend):
+        return Cluster(profile, backend=backend).collective_seconds("all_gather", 1e7)
+
+    plain = seconds(dataclasses.replace(H100, curves=()), "generic")
+    assert seconds(H100, "generic") == seconds(H100, Plain()) == plain
+    assert seconds("h100-sxm", Plain()) == plain
+    assert (
+        seconds("h100-sxm", Renamed()) == seconds(H100, Renamed()) == seconds(H100, None) != plain
+    )
 
 
 @pytest.mark.parametrize("profile", SHIPPED, ids=lambda p: p.name)
