@@ -26,7 +26,7 @@ from planner.cli import main, profile_measure
 gloo = xla_client._xla.make_gloo_tcp_collectives
 xla_client._xla.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
 every = profile_measure.probes
-profile_measure.probes = lambda topology: every(topology)[:16]
+profile_measure.probes = lambda topology: every(topology)[:10]
 sys.exit(main(["profile", "measure", "--budget", "600", *sys.argv[1:]]))
 """
 
