@@ -22,7 +22,9 @@ COMMAND = """
 import functools, sys
 from jax._src.lib import xla_client
 from planner.cli import main, profile_measure
+from planner.profiling import kernels
 
+kernels._BATCH = 2
 gloo = xla_client._xla.make_gloo_tcp_collectives
 xla_client._xla.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
 every = profile_measure.probes
