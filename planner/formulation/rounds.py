@@ -26,7 +26,8 @@ _ROUND_TOLERANCE = 0.015
 """A round that has only some of the candidates proves nothing, so it may stop sooner."""
 _WIDEST = 4e6
 """The most table entries with which all axes are freed at once."""
-_SWEEPS = 3
+_PAIR_ROUNDS = 6
+"""Two sweeps over the pairs of three axes, and one over those of more. Further ones gain little."""
 _WORTHWHILE = 0.005
 """After a pair of axes saves this share, all other pairs are tried again."""
 _TIGHTENINGS = 6
@@ -168,7 +169,7 @@ class Search:
         widen = self._entries() <= _WIDEST
         pairs = [] if widen else self._pairs()
         untried = len(pairs)
-        for bundles in pairs * _SWEEPS:
+        for bundles in (pairs * 2)[: max(_PAIR_ROUNDS, len(pairs))]:
             if not untried or self._expired():
                 break
             before = best.solution.cost

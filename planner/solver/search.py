@@ -33,6 +33,8 @@ _TREE_CELLS = 300_000
 _TYING_ROUNDS = (5, 24)
 """A coarse tying is quick. If its bound falls short, one that tells more apart is tried."""
 _SWEEPS = 20
+_ROUGH = 0.01
+"""Above this tolerance, half as many sweeps will do."""
 _SHARP, _SHARPEST = 0.01, 0.001
 """The blur at which rounding starts, and at which cooling ends."""
 _LIKELY_COLUMNS = 6000
@@ -152,7 +154,7 @@ class Search:
 
     def _cool(self, dual: Dual) -> Iterator[Proof]:
         while dual.blur > _SHARPEST:
-            dual.cool(_SWEEPS)
+            dual.cool(_SWEEPS // 2 if self._tolerance > _ROUGH else _SWEEPS)
             proof = dual.bound(3 if dual.blur < 0.05 else 1)
             dual.rescale(proof.bound, self.best.cutoff)
             yield proof
