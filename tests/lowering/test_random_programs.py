@@ -9,7 +9,7 @@ from tests.helpers import at_random, check, mesh_of
 from tests.lowering.programs import random_program
 
 MESHES = [(2,), (8,), (3,), (2, 2), (2, 4), (4, 2), (3, 2), (1, 4), (2, 2, 2), (2, 1, 2)]
-SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))]
+SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 40))]
 
 
 def run(seed):

@@ -41,7 +41,7 @@ def assert_same_training(state, expected, start, tolerance):
     ("name", "changes", "shape", "tolerance"),
     [
         ("mlp", {"microbatches": 4, "bias": True, "optimizer": "adamw"}, (2, 4), 1e-3),
-        ("llama", {"dtype": "float32"}, (2, 4), 1e-2),
+        pytest.param("llama", {"dtype": "float32"}, (2, 4), 1e-2, marks=slow),
         pytest.param("llama", {}, (4, 2), 0.25, marks=slow, id="llama-bfloat16"),
         pytest.param("llama", {"dtype": "float32", "microbatches": 2}, (8,), 1e-2, marks=slow),
         pytest.param("llama", {"dtype": "float32", "scan": False}, (2, 2, 2), 1e-2, marks=slow),
