@@ -14,16 +14,13 @@ _LISTED = 3
 def fallback_notes(program: Program, sizes: Mapping[str, int]) -> list[str]:
     """For the largest operations with no dimension that may be split and that an axis divides."""
     graph, total, repeated = program.graph, 0.0, Counter[str]()
-    trips = [1] * len(graph.scopes)
-    for number, scope in enumerate(graph.scopes[1:], 1):
-        trips[number] = trips[scope.parent] * scope.trips
     for op, rule in zip(graph.ops, program.rules, strict=True):
         if not rule.flops:
             continue
-        total += rule.flops * trips[op.scope]
+        total += rule.flops * graph.runs[op.scope]
         if sizes and all(size % count for size in rule.sizes for count in sizes.values()):
             repeated[f"{op.eqn.primitive.name} at {op.source()}"] += int(
-                rule.flops * trips[op.scope]
+                rule.flops * graph.runs[op.scope]
             )
     return [
         f"{what} runs replicated: no axis divides a dimension along which it can be split."

@@ -78,12 +78,9 @@ def planned_digest(program: Program) -> str:
 def products(program: Program) -> int:
     """The FLOPs of its matrix products and convolutions, which no version of JAX changes much."""
     graph: Graph = program.graph
-    trips = [1] * len(graph.scopes)
-    for number, scope in enumerate(graph.scopes[1:], 1):
-        trips[number] = trips[scope.parent] * scope.trips
     names = ("conv_general_dilated", "dot_general", "ragged_dot_general")
     return sum(
-        int(rule.flops) * trips[op.scope]
+        int(rule.flops) * graph.runs[op.scope]
         for op, rule in zip(graph.ops, program.rules, strict=True)
         if op.role is Role.PRIMITIVE and op.eqn.primitive.name in names
     )

@@ -4,7 +4,6 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-from planner.api import pipeline
 from planner.api.cache import cached
 from planner.api.job import Job
 from planner.api.pipeline import Pipeline
@@ -16,7 +15,7 @@ from planner.report.progress import Progress
 def plan_for(job: Job) -> Plan:
     def searched() -> Plan:
         with Progress(job.options.name) as progress:
-            return Pipeline(job, progress, pipeline.compiled_peak).plan()
+            return Pipeline(job, progress).plan()
 
     with _no_collection():
         if job.options.saved:

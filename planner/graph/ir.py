@@ -174,6 +174,14 @@ class Graph:
         return ends
 
     @cached_property
+    def runs(self) -> list[int]:
+        """How many times a step each scope runs, counting every branch as taken."""
+        runs = [1]
+        for scope in self.scopes[1:]:
+            runs.append(runs[scope.parent] * scope.trips)
+        return runs
+
+    @cached_property
     def _owners(self) -> dict[int, int]:
         return {port: scope.parent for scope in self.scopes for port in scope.ports}
 
