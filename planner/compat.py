@@ -1,6 +1,7 @@
 """Everything that differs between the JAX versions we support."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -34,6 +35,22 @@ _ONE_MESH = (
 
 config: Any = jax.config
 """JAX's settings, whose attributes older versions do not declare."""
+
+
+@contextlib.contextmanager
+def without_locations() -> Iterator[None]:
+    """Modules that are lowered in this block name no source file or line.
+
+    JAX numbers each launch from a fingerprint of the module, call stacks included, and newer CPU
+    collectives wait for a peer with the same number. So two processes that reach one program
+    through different lines would wait for each other for ever.
+    """
+    before = config.jax_traceback_in_locations_limit
+    config.update("jax_traceback_in_locations_limit", 0)
+    try:
+        yield
+    finally:
+        config.update("jax_traceback_in_locations_limit", before)
 
 
 def opened(jaxpr: Any) -> tuple[Any, list[Any]]:

@@ -17,7 +17,7 @@ from planner.api.job import Job
 from planner.api.plan import Plan
 from planner.api.restoring import restore
 from planner.errors import PlannerError, PlannerWarning
-from planner.formulation.constraints import Constraint, IgnoreAnnotations, Like
+from planner.formulation.constraints import Constraint, Like
 from planner.graph.digest import digest
 
 
@@ -42,18 +42,17 @@ def cached(job: Job, folder: Path, find: Callable[[], Plan]) -> Plan:
 
 def _key(job: Job) -> str:
     options, target = job.options, job.target
-    annotations = not any(isinstance(each, IgnoreAnnotations) for each in options.constraints)
     profile = target.profile
     return digest(
         [
-            (_version(), jax.__version__, saving.traced_digest(job, annotations)),
+            (_version(), jax.__version__, saving.traced_digest(job, options.annotations)),
             [(place.path, place.donated) for place in (*job.places, *job.traced.places)],
             [
                 None if x is None else shardings.spec_of(x)
                 for x in (*job.in_shardings, *job.out_shardings)
             ],
             sorted(job.earlier.items()),
-            [_described(each) for each in options.constraints],
+            [described(each) for each in options.constraints],
             (options.memory_limit, options.time_limit),
             (target.backend.name, target.compiler.name, sorted(target.optimizations)),
             # Only a plan for attached devices has had its memory checked.
@@ -71,7 +70,8 @@ def _version() -> str:
         return ""
 
 
-def _described(constraint: Constraint) -> object:
+def described(constraint: Constraint) -> object:
+    """Something whose `repr` tells it from every other constraint."""
     if not isinstance(constraint, Like):
         return constraint
     leaves = constraint.plan._leaves.items()

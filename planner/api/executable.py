@@ -1,5 +1,6 @@
 """An annotated function with its arguments' and results' layouts, ready to lower on a mesh."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from planner import compat
 from planner.api.signature import HOST, Abstract, Signature
 from planner.api.target import Target
+from planner.api.team import Team
 from planner.api.tracing import Traced, auto_view, stand_in, under
 from planner.lowering.annotate import Annotated
 
@@ -100,7 +102,8 @@ class Executable:
     def _lower(self, mesh: Mesh | AbstractMesh) -> jax.stages.Lowered:
         jitted, args, kwargs = self._jitted(mesh)
         platforms = None if isinstance(mesh, Mesh) else (self.target.platform,)
-        with under(auto_view(mesh)):
+        alike = contextlib.nullcontext() if Team.of(mesh).alone else compat.without_locations()
+        with under(auto_view(mesh)), alike:
             return jitted.trace(*args, **kwargs).lower(lowering_platforms=platforms)
 
     @cached_property

@@ -1,7 +1,7 @@
 """What one search starts from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -9,6 +9,8 @@ from planner.api.options import Options
 from planner.api.signature import Place, Signature
 from planner.api.target import Target
 from planner.api.tracing import Traced
+from planner.graph.build import build_graph
+from planner.graph.ir import Graph
 
 Given = NamedSharding | PartitionSpec | None
 EARLIER = "the layouts of this function's first plan"
@@ -25,3 +27,11 @@ class Job:
     out_shardings: Sequence[Given]
     earlier: Mapping[int, PartitionSpec]
     """By argument: the layouts that an earlier signature's plan left the arrays in."""
+    _graphs: dict[tuple[Traced, bool], Graph] = field(default_factory=dict, repr=False)
+
+    def graph(self, annotations: bool) -> Graph:
+        """The user's program, before the planner has done anything to it. Copies share it."""
+        key = self.traced, annotations
+        if key not in self._graphs:
+            self._graphs[key] = build_graph(self.traced.jaxpr, annotations=annotations)
+        return self._graphs[key]

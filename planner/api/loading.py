@@ -14,6 +14,7 @@ from planner.api.nnx import nnx_search
 from planner.api.planned import Planned, search
 from planner.api.restoring import check_mesh
 from planner.api.target import resolve
+from planner.api.team import Team, Topic
 
 _ADAPTERS: dict[str | None, Callable[..., Planned]] = {
     None: search,
@@ -29,10 +30,19 @@ def load(
 
     Static and donated arguments, `disable` and `compiler_options` default to the saved plan's. A
     plan of `nnx_search` or `filter_search` loads as one. The first call, or `plan`, raises if the
-    function or its shapes are not the saved ones.
+    function or its shapes are not the saved ones. Of a mesh's processes, the first reads the file.
     """
-    saved = documents.read(file := documents.as_path(path))
-    name, kept = f"The plan {file}", saved["options"]
+    team = Team.of(mesh)
+    with team.reporting():
+        file = documents.as_path(path)
+        saved = team.first(Topic.LOAD, documents.read(file) if team.leads else None)
+        return _loaded(saved, f"The plan {file}", fn, mesh, options)
+
+
+def _loaded(
+    saved: documents.Document, name: str, fn: Callable[..., Any], mesh: Any, options: dict[str, Any]
+) -> Planned:
+    kept = saved["options"]
     if isinstance(mesh, Cluster) and not mesh._axes:
         mesh = mesh.with_mesh(**dict(saved["mesh"]))
     if isinstance(mesh, AbstractMesh):

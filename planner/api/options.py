@@ -13,7 +13,7 @@ from typing import Any, get_args
 from jax.sharding import Mesh
 
 from planner.errors import PlannerError
-from planner.formulation.constraints import Constraint
+from planner.formulation.constraints import Constraint, IgnoreAnnotations
 from planner.hardware import fields
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -50,6 +50,11 @@ class Options:
     """The framework whose objects the function takes."""
     saved: tuple[dict[str, Any], str] | None = None
     """The plan to use in place of a search, and what errors call it."""
+
+    @property
+    def annotations(self) -> bool:
+        """Whether the function's own sharding constraints stay."""
+        return not any(isinstance(each, IgnoreAnnotations) for each in self.constraints)
 
     def parameter(self, position: int) -> str:
         spare = position - len(self.parameters)

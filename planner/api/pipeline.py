@@ -1,6 +1,7 @@
 """From a traced function to a `Plan`, one stage after another."""
 
 import time
+from collections.abc import Callable
 
 from jax.sharding import Mesh, PartitionSpec
 
@@ -29,9 +30,13 @@ def compiled_peak(plan: Plan) -> int | None:
     return read_peak(plan.compile()) if isinstance(plan.mesh, Mesh) else None
 
 
+Measure = Callable[[Plan], int | None]
+"""Stands for `compiled_peak` where compiling takes more than this process's own plan."""
+
+
 class Pipeline:
-    def __init__(self, job: Job, progress: Progress) -> None:
-        self.job, self.progress = job, progress
+    def __init__(self, job: Job, progress: Progress, measure: Measure) -> None:
+        self.job, self.progress, self.measure = job, progress, measure
         self._use(Stages(job, time.monotonic() + job.options.time_limit, progress))
 
     def _use(self, stages: Stages) -> None:
@@ -81,7 +86,7 @@ class Pipeline:
         if not suspect and plan.peak_bytes <= (_ROOMY_ABOVE if roomy else _CHECKED_ABOVE) * limit:
             return plan.peak_bytes
         start = time.monotonic()
-        peak = compiled_peak(plan)
+        peak = self.measure(plan)
         self.stages.postpone(time.monotonic() - start)
         return peak or plan.peak_bytes
 

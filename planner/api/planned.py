@@ -17,6 +17,7 @@ from planner import compat
 from planner.api import options as checks
 from planner.api import shardings
 from planner.api import signature as signatures
+from planner.api.feeding import spread
 from planner.api.job import Job
 from planner.api.mutation import Watch
 from planner.api.options import Options
@@ -24,6 +25,7 @@ from planner.api.plan import Plan
 from planner.api.signature import HOST, Place, Signature, Statics, flatten
 from planner.api.sources import plan_for
 from planner.api.target import Target, resolve
+from planner.api.team import Team, Topic
 from planner.api.tracing import trace
 from planner.errors import PlannerError, PlannerWarning
 from planner.solver import check_solver
@@ -82,38 +84,47 @@ def search(
       disable: Names of optimizations not to use.
       cache_dir: A folder in which plans are kept, so that a restarted job skips the search.
     """
-    parameters = checks.parameters_of(fn)
-    target = resolve(
-        mesh, backend=backend, profile=profile, disable=disable, compiler_options=compiler_options
-    )
-    if sum(size > 1 for size in target.mesh.axis_sizes) > _MOST_AXES:
-        raise PlannerError(
-            f"The mesh {dict(target.mesh.shape)} has more than {_MOST_AXES} axes longer than one. "
-            "Merge axes that run over the same links."
+    team = Team.of(mesh)
+    with team.reporting():
+        parameters = checks.parameters_of(fn)
+        target = resolve(
+            mesh,
+            backend=backend,
+            profile=profile,
+            disable=disable,
+            compiler_options=compiler_options,
         )
-    check_solver(solver)
-    static = checks.selection(parameters, "static", static_argnums, static_argnames)
-    donated = checks.selection(parameters, "donate", donate_argnums, donate_argnames)
-    if both := sorted(static.names & donated.names):
-        raise PlannerError(f"The argument {both[0]} is both static and donated. Make it only one.")
-    named = fn.func if isinstance(fn, functools.partial) else fn
-    options = Options(
-        getattr(named, "__name__", type(named).__name__),
-        *checks.positional_names(parameters),
-        static=static,
-        donated=donated,
-        in_shardings=tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings,
-        out_shardings=out_shardings,
-        constraints=checks.checked_constraints(constraints),
-        memory_limit=(
-            target.profile.memory_bytes
-            if memory_limit is None
-            else checks.parsed_bytes(memory_limit)
-        ),
-        time_limit=checks.checked_time(time_limit),
-        solver=solver,
-        cache_dir=checks.checked_folder(cache_dir),
-    )
+        if sum(size > 1 for size in target.mesh.axis_sizes) > _MOST_AXES:
+            raise PlannerError(
+                f"The mesh {dict(target.mesh.shape)} has more than {_MOST_AXES} axes longer than "
+                "one. Merge axes that run over the same links."
+            )
+        check_solver(solver)
+        static = checks.selection(parameters, "static", static_argnums, static_argnames)
+        donated = checks.selection(parameters, "donate", donate_argnums, donate_argnames)
+        if both := sorted(static.names & donated.names):
+            raise PlannerError(
+                f"The argument {both[0]} is both static and donated. Make it only one."
+            )
+        named = fn.func if isinstance(fn, functools.partial) else fn
+        options = Options(
+            getattr(named, "__name__", type(named).__name__),
+            *checks.positional_names(parameters),
+            static=static,
+            donated=donated,
+            in_shardings=tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings,
+            out_shardings=out_shardings,
+            constraints=checks.checked_constraints(constraints),
+            memory_limit=(
+                target.profile.memory_bytes
+                if memory_limit is None
+                else checks.parsed_bytes(memory_limit)
+            ),
+            time_limit=checks.checked_time(time_limit),
+            solver=solver,
+            cache_dir=checks.checked_folder(cache_dir),
+        )
+    team.share(Topic.SEARCH)
     return Planned(fn, target, options)
 
 
@@ -131,6 +142,7 @@ class Planned:
     def __init__(self, fn: Callable[..., Any], target: Target, options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._target, self._options = fn, target, options
+        self._team = Team.of(target.mesh)
         self._plans: dict[Signature, list[Plan]] = defaultdict(list)
         self._dispatches: dict[Hashable, _Dispatch] = {}
         self._calls = itertools.count(1)
@@ -139,9 +151,10 @@ class Planned:
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan that a call with these arguments uses. `ShapeDtypeStruct`s will do."""
-        args, kwargs, statics = signatures.split_statics(self._options, args, kwargs)
-        dynamic, extra = self._take_apart(args, kwargs)
-        return self._plan(*flatten(dynamic), statics, extra)
+        with self._team.reporting():
+            args, kwargs, statics = signatures.split_statics(self._options, args, kwargs)
+            dynamic, extra = self._take_apart(args, kwargs)
+            return self._plan(*flatten(dynamic), statics, extra)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if compat.config.jax_disable_jit:
@@ -152,7 +165,8 @@ class Planned:
         key = (tree, _described(leaves), statics, extra, _settings(jax.config))
         dispatch = self._dispatches.get(key)
         if dispatch is None:
-            dispatch = self._dispatches[key] = self._dispatch(leaves, tree, statics, extra)
+            with self._team.reporting():
+                dispatch = self._dispatches[key] = self._dispatch(leaves, tree, statics, extra)
         plan, moves = dispatch
         if moves:
             leaves = self._move(leaves, plan, moves)
@@ -222,6 +236,8 @@ class Planned:
             else:
                 self._moved.update(paths)
         wanted = plan._argument_shardings
+        if not self._team.alone:
+            leaves = spread(self._team, leaves, wanted, plan._paths)
         placed = jax.device_put([leaves[n] for n in moves], [wanted[n] for n in moves])
         for number, array in zip(moves, placed, strict=True):
             leaves[number] = array

@@ -33,8 +33,9 @@ class Outdated(PlannerError):
     """The program is the saved one, but JAX or the planner now writes it in other operations."""
 
 
-def restore(job: Job, saved: Document, name: str) -> Plan:
-    """`name` is what errors call the saved plan."""
+def restore(job: Job, saved: Document, name: str, *, foreign: bool = False) -> Plan:
+    """`name` is what errors call the saved plan. A `foreign` one was not searched for under this
+    job's constraints and memory limit, so it is checked against them."""
     program, predicted = saved["program"], saved["predicted"]
     check_mesh(job.target.mesh, saved, name)
     stages = Stages(job, math.inf, form=Form(*(program[field] for field in Form._fields)))
@@ -70,7 +71,8 @@ def restore(job: Job, saved: Document, name: str) -> Plan:
     plan = assemble(stages, outcome, ins, results, Guards(**program["barriers"]))
     limit = min(predicted["memory_limit"], job.options.memory_limit)
     plan = replace(plan, _memory_limit=limit, _profile=saved["hardware"]["profile"])
-    _check_demands(stages, plan, name)
+    if foreign:
+        _check_demands(stages, plan, name)
     return plan
 
 
@@ -171,7 +173,13 @@ def _check_demands(stages: Stages, plan: Plan, name: str) -> None:
                     f"{name} lays {path} out as {text.spec(spec)}, which goes against {who}. Drop "
                     "that, or search again."
                 )
-    used = {each.kind for each in plan.collectives}
+    rules = stages.search.structure.program.rules
+    # Nothing forbids the collectives in the user's own shard_map.
+    used = {
+        step.collective
+        for step, op, _ in plan._outcome.prediction.sent
+        if rules[op].fixed is None or not rules[op].exchanges
+    }
     for each in options.constraints:
         if isinstance(each, Forbid) and (both := sorted(used.intersection(each.collectives))):
             raise PlannerError(

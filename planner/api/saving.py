@@ -11,7 +11,6 @@ from planner.api.job import Job
 from planner.api.signature import Abstract, dynamic_positions
 from planner.formulation.program import Program
 from planner.formulation.script import write_script
-from planner.graph.build import build_graph
 from planner.graph.digest import digest, graph_digest
 from planner.graph.ir import Graph, Role
 
@@ -64,8 +63,7 @@ def array_name(array: Abstract) -> str:
 
 
 def traced_digest(job: Job, annotations: bool) -> str:
-    """Of the user's program, before the planner has done anything to it."""
-    return graph_digest(build_graph(job.traced.jaxpr, annotations=annotations))
+    return graph_digest(job.graph(annotations))
 
 
 def planned_digest(program: Program) -> str:

@@ -1,30 +1,40 @@
-"""Where a plan comes from: a saved file, the cache, or a search."""
+"""Where a plan comes from: a saved file, the cache, a search, or another process."""
 
 import contextlib
 import gc
 from collections.abc import Iterator
 
+from planner.api import pipeline
 from planner.api.cache import cached
 from planner.api.job import Job
-from planner.api.pipeline import Pipeline
 from planner.api.plan import Plan
 from planner.api.restoring import Outdated, restore, with_saved_layouts
+from planner.api.team import Team
+from planner.api.together import plan_together
 from planner.report.progress import Progress
 
 
 def plan_for(job: Job) -> Plan:
+    """If the job's mesh spans several processes, all of them must call this."""
+    team = Team.of(job.target.mesh)
+    with _no_collection():
+        return (
+            _found(job, pipeline.compiled_peak) if team.alone else plan_together(team, job, _found)
+        )
+
+
+def _found(job: Job, measure: pipeline.Measure) -> Plan:
     def searched() -> Plan:
         with Progress(job.options.name) as progress:
-            return Pipeline(job, progress).plan()
+            return pipeline.Pipeline(job, progress, measure).plan()
 
-    with _no_collection():
-        if job.options.saved:
-            try:
-                return restore(job, *job.options.saved)
-            except Outdated as why:
-                job = with_saved_layouts(job, job.options.saved[0], why)
-        folder = job.options.cache_dir
-        return searched() if folder is None else cached(job, folder, searched)
+    if job.options.saved:
+        try:
+            return restore(job, *job.options.saved, foreign=True)
+        except Outdated as why:
+            job = with_saved_layouts(job, job.options.saved[0], why)
+    folder = job.options.cache_dir
+    return searched() if folder is None else cached(job, folder, searched)
 
 
 @contextlib.contextmanager

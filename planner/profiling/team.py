@@ -1,15 +1,13 @@
 """Keeps several processes in step. The first decides what runs, and it alone writes files."""
 
 import contextlib
-import functools
 import ipaddress
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
-import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from planner.api.team import Team
 from planner.errors import PlannerError
 from planner.profiling.journal import Probe
 from planner.profiling.measuring import Run
@@ -23,8 +21,7 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     given = (coordinator, processes, process_id)
     if any(each is not None for each in given) and None in given:
         raise PlannerError("Give all of --coordinator, --processes and --process-id, or none.")
-    # Modules must be the same in every process, down to their source locations, or a collective
-    # waits for ever. The first process reaches its compiles through other calls than the rest.
+    # The first process reaches its probes through other calls: see `compat.without_locations`.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
         if coordinator is None or processes is None or process_id is None:
@@ -102,17 +99,6 @@ def _share(number: int = 0, trips: int = 0) -> list[int]:
 
 
 def _gathered(first: int, second: int) -> list[list[int]]:
-    """Every process's two numbers. On return, all of this one's devices are idle."""
-    sharding, gather = _gatherer()
-    own = np.array([[first, second]], np.int32)
-    rows = jax.make_array_from_callback((jax.device_count(), 2), sharding, lambda _: own)
-    table = np.asarray(jax.block_until_ready(gather(rows)).addressable_data(0)).tolist()
-    found = {device.process_index: row for device, row in zip(jax.devices(), table, strict=True)}
-    return [found[process] for process in sorted(found)]
-
-
-@functools.cache
-def _gatherer() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
-    mesh = Mesh(np.array(jax.devices()), ("all",), axis_types=(AxisType.Auto,))
-    gather = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()))
-    return NamedSharding(mesh, PartitionSpec("all")), gather
+    """Every process's two numbers, the first of which may be as low as `_FAILED`."""
+    rows = Team(jax.devices()).gather([first - _FAILED, second])
+    return [[number + _FAILED, trips] for number, trips in rows]
