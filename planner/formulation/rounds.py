@@ -124,7 +124,9 @@ class Search:
             return self.whole()
         return formulate(self.structure, self.tables, bundles, base.decision if base else None)
 
-    def _solve(self, bundles: Bundles, base: _Answer | None, limit: int) -> _Answer | None:
+    def _solve(
+        self, bundles: Bundles, base: _Answer | None, limit: int, rival: float = math.inf
+    ) -> _Answer | None:
         current = self._round(bundles, base)
         room = limit - self.structure.constant_bytes
         if room < 0:
@@ -137,6 +139,7 @@ class Search:
                 tolerance=_TOLERANCE if bundles == self.every else _ROUND_TOLERANCE,
                 start=current.encode(base.decision) if base else None,
                 progress=self.progress,
+                rival=rival,
             )
         except Infeasible:
             return None
@@ -149,7 +152,7 @@ class Search:
         return _Answer(current.decode(solution.choices), solution)
 
     def _halves(self) -> list[Bundles]:
-        return [(self.axes[:cut], self.axes[cut:]) for cut in range(len(self.axes) - 1, 0, -1)]
+        return [(self.axes[:cut], self.axes[cut:]) for cut in range(1, len(self.axes))]
 
     def _pairs(self) -> list[Bundles]:
         return list(itertools.combinations(self.every[::-1], 2))
@@ -161,7 +164,8 @@ class Search:
         best = None
         for bundles in self._halves():
             if best is None or not self._expired():
-                best = _better(best, self._solve(bundles, None, limit))
+                rival = best.solution.cost if best else math.inf
+                best = _better(best, self._solve(bundles, None, limit, rival))
         if best is None:
             best = self._leanest()
             if best is None or best.solution.peak + self.structure.constant_bytes > limit:
@@ -194,7 +198,7 @@ class Search:
 
         if len(self.axes) <= 2:
             return attempt(self.every, None)
-        best = attempt(self._halves()[0], None)
+        best = attempt(self._halves()[-1], None)
         if best is None:
             return attempt(self.every, None)
         for bundles in self._pairs():

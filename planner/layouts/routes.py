@@ -119,7 +119,7 @@ class _Map:
             found = self._unhidden(missing) if unhidden else dijkstra(self.matrix, indices=missing)
             rows.update(zip(missing, found, strict=True))
         ends = self.rank_of[self.mirrors[:, targets]][swaps]
-        return np.take_along_axis(np.array([rows[start] for start in starts]), ends, 1)
+        return np.array([rows[start].take(to) for start, to in zip(starts, ends, strict=True)])
 
     def _unhidden(self, starts: list[int]) -> NDArray[np.float64]:
         before = dijkstra(self.matrix, indices=starts, return_predecessors=True)[1]

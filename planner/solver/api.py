@@ -32,6 +32,7 @@ def solve(
     start: Sequence[int] | None = None,
     progress: Callable[[float | None, float], None] | None = None,
     tie: bool = True,
+    rival: float = math.inf,
 ) -> Solution:
     """Returns the cheapest valid answer that it can find, with a proven bound on the best one.
 
@@ -45,6 +46,7 @@ def solve(
         start: An answer to improve on. It is ignored if it is not valid.
         progress: Called with the best cost, or `None`, and the bound whenever either improves.
         tie: Whether to begin by solving repeated structure once.
+        rival: A cost to beat. The search stops as soon as its bound shows that it cannot.
 
     Raises:
         Infeasible: No valid answer exists.
@@ -64,7 +66,7 @@ def solve(
             best.offer(reduction.project(known))
         try:
             clock.spend(0)
-            Search(best, engine, tolerance, tie).run()
+            Search(best, engine, tolerance, tie, rival).run()
         except OutOfTime:
             timed_out = True
     if best.bound == math.inf:

@@ -57,9 +57,11 @@ class _Move:
 class Search:
     """Improves `best` until its gap closes, its gap stalls, or the clock raises `OutOfTime`."""
 
-    def __init__(self, best: Incumbent, engine: Engine, tolerance: float, tied: bool) -> None:
+    def __init__(
+        self, best: Incumbent, engine: Engine, tolerance: float, tied: bool, rival: float = np.inf
+    ) -> None:
         self.best, self.model, self.engine, self.clock = best, best.model, engine, engine.clock
-        self._tolerance, self._tied = tolerance, tied
+        self._tolerance, self._tied, self._rival = tolerance, tied, rival
         # No valid answer that takes a slot costs less than its floor.
         self._floors = np.zeros(len(self.model.costs))
         self._random = np.random.default_rng(0)
@@ -74,7 +76,7 @@ class Search:
             self._close_gap(self._relax() if self.model.num_columns > LEAF_COLUMNS else None)
 
     def _check(self) -> None:
-        if self.best.gap <= self.tolerance:
+        if self.best.gap <= self.tolerance or self.best.bound > self._rival:
             raise _Done
 
     def _find_any_answer(self) -> None:
