@@ -113,12 +113,23 @@ def programs(*, full: bool) -> list[tuple[str, str, str]]:
 
 
 def quick_options(model: str, hardware: str) -> dict[str, Any]:
-    """Smaller tiles make the TPU compiler about three times as quick on large matmuls.
-
-    With 4 MiB or less it aborts on a cumulative sum.
-    """
-    is_slow = hardware != "gpu" and model != "recommender"
-    return {"xla_tpu_scoped_vmem_limit_kib": 5120} if is_slow else {}
+    """Options that shorten compiles, mostly by sparing the tuning of machine code."""
+    if hardware == "gpu":
+        return {
+            "xla_backend_optimization_level": 0,
+            "xla_gpu_disable_gpuasm_optimizations": True,
+            "xla_llvm_disable_expensive_passes": True,
+        }
+    options: dict[str, Any] = {
+        "xla_jf_convolution_performance_target": 0.01,
+        "xla_jf_critical_path_scheduler": False,
+        "xla_jf_naive_bundle_packer": True,
+        "xla_jf_vliw_scheduler": False,
+        "xla_tpu_llo_flatten_loops_with_small_tails": False,
+    }
+    if model != "recommender":  # With 4 MiB or less, the compiler aborts on a cumulative sum.
+        options["xla_tpu_scoped_vmem_limit_kib"] = 5120
+    return options
 
 
 def config_for(model: str, batch: str) -> Any:
