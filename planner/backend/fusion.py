@@ -19,5 +19,7 @@ class Fusion:
     """By primitive: the memory that it needs while it runs, as a multiple of its largest array."""
     table_lanes: int = 1
     """A gather or a scatter of rows first pads them to a multiple of this length."""
+    transposes_stacks: bool = False
+    """It may transpose all of a scanned array before the loop, into a copy that suits the body."""
     packing: float = 1.1
     """Temporaries take this multiple of their size, since they cannot be packed without gaps."""

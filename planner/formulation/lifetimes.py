@@ -1,6 +1,7 @@
 """Which values a compiler keeps in memory, and from when to when. Time is an operation's index."""
 
 import itertools
+import math
 from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -9,11 +10,14 @@ from typing import NamedTuple
 from planner.backend.fusion import Fusion
 from planner.formulation.kernels import fused_values
 from planner.formulation.program import Program
+from planner.formulation.updates import used_at_once
 from planner.graph.ir import Crossing, Graph, Op, Phase, Role, Type
 from planner.layouts.layout import Layout, Sizes
 from planner.rules.einsum import Work
 
 _IN_PLACE = (Work.VIEW, Work.CHEAP, Work.FUSED, Work.UPDATE)
+_ROWS_A_LOOKUP = 512
+"""A table with more rows than this for each lookup is read as it lies, and not padded first."""
 
 
 class Storage(Enum):
@@ -35,11 +39,14 @@ class Scratch(NamedTuple):
     times: float
     lanes: int
     """The array's rows are padded to a multiple of this length."""
+    most_rows: int = 0
+    """A block of more rows than this is not padded."""
 
     def nbytes(self, kind: Type, layout: Layout, sizes: Sizes) -> int:
         row = kind.shape[-1] // Layout(layout.dims[-1:]).blocks(sizes) if kind.shape[1:] else 0
-        padding = -row % self.lanes / row if row else 0.0
-        return int((self.times + padding) * kind.nbytes / layout.blocks(sizes))
+        blocks = layout.blocks(sizes)
+        padding = -row % self.lanes / row if 0 < kind.size <= self.most_rows * row * blocks else 0.0
+        return int((self.times + padding) * kind.nbytes / blocks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,13 +65,14 @@ class Lifetimes:
     """By value: when it is last read."""
     scratch: dict[int, Scratch]
     """By operation."""
-    packing: float
-    """The memory that a temporary byte takes, with the gaps between buffers."""
+    fusion: Fusion
+    brief: set[int]
+    """The values that are freed at `last`, although later operations read them."""
     outer: frozenset[int]
     """The arguments and the results, which have buffers of their own size."""
 
     def packing_of(self, value: int) -> float:
-        return 1.0 if value in self.outer else self.packing
+        return 1.0 if value in self.outer else self.fusion.packing
 
 
 def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Lifetimes:
@@ -111,6 +119,9 @@ def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Life
         for value in op.operands
     }
     last = [max([until[user] for user, _ in uses], default=0) for uses in graph.uses]
+    brief = used_at_once(program, donated)
+    for value in brief:
+        last[value] = graph.producers[value]
     freed = Counter(
         (last[value], graph.types[value].nbytes)
         for value, uses in enumerate(graph.uses)
@@ -130,7 +141,7 @@ def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Life
     ends = [ops[graph.port_ops[port][0]] for port in graph.arguments + graph.results]
     outer = frozenset((op.results + op.operands)[0] for op in ends)
     scratch = _scratch(graph, fusion)
-    return Lifetimes(storage, born, until, phases, spans, last, scratch, fusion.packing, outer)
+    return Lifetimes(storage, born, until, phases, spans, last, scratch, fusion, brief, outer)
 
 
 def stored_peak(graph: Graph, lives: Lifetimes, *, unfused: bool = False) -> int:
@@ -152,7 +163,8 @@ def _scratch(graph: Graph, fusion: Fusion) -> dict[int, Scratch]:
         if lanes > 1:
             numbers = op.eqn.params["dimension_numbers"]
             if numbers.offset_dims if name == "gather" else numbers.update_window_dims:
-                found[index] = Scratch(0, 0.0, lanes)
+                lookups = math.prod(graph.types[op.operands[1]].shape[:-1])
+                found[index] = Scratch(0, 0.0, lanes, _ROWS_A_LOOKUP * lookups)
         elif name in fusion.scratch:
             sizes = [graph.types[value].nbytes for value in op.operands + op.results]
             found[index] = Scratch(sizes.index(max(sizes)), fusion.scratch[name], 1)

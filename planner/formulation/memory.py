@@ -90,10 +90,11 @@ def held_memory(schedule: Schedule, sizes: Sizes) -> Memory:
     taken = {schedule.actions[graph.port_ops[port][0]].operands[0] for port in graph.results}
     buffers = []
     for slot, start in starts.items():
-        packing = (
-            lives.packing_of(slots[slot].value) if slot in made or slot in taken else lives.packing
-        )
-        buffers.append(Buffer(slot, start, ends[slot], int(packing * nbytes[slot])))
+        value, end = slots[slot].value, ends[slot]
+        packing = lives.packing_of(value) if slot in made or slot in taken else lives.fusion.packing
+        if value in lives.brief and slot in made:
+            end = lives.last[value] + 1
+        buffers.append(Buffer(slot, start, end, int(packing * nbytes[slot])))
     for index, scratch in lives.scratch.items():
         slot = (schedule.actions[index].operands + schedule.actions[index].results)[scratch.array]
         value, layout = slots[slot]

@@ -265,7 +265,7 @@ class _Formulation:
         """The bytes of a copy in modes from `least` on."""
 
         def make() -> Any:
-            sizes = self.tables.held_bytes(kind, copies.column, self.structure.lives.packing)
+            sizes = self.tables.held_bytes(kind, copies.column, self.structure.lives.fusion.packing)
             return np.concatenate([sizes * (mode >= least) for mode in copies.modes])
 
         return self.once(("held", kind.nbytes, copies, least), make)

@@ -294,7 +294,7 @@ class _Flows:
             counted = counted or (value in self.regathered and not kind.host)
             one_place = all(other == target for _, other in outside)
             # The first use takes over the buffer, so its layout is the one held from then on.
-            handed_over = storage is Storage.OWN and inside < first and one_place
+            handed_over = storage is Storage.OWN and inside < first <= last and one_place
             one_phase = self.lives.phases[first] == self.lives.phases[outside[-1][0]]
             if one_place and (not counted or (handed_over and one_phase)):
                 terms = self.terms(value, outside)

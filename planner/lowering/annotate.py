@@ -18,7 +18,7 @@ from planner.hardware.collectives import ALL_REDUCE, REDUCE_SCATTER
 from planner.hardware.costs import CostModel
 from planner.layouts.layout import Layout, Sizes
 from planner.layouts.steps import SLICE
-from planner.lowering.arrays import constrain, per_device, take_step
+from planner.lowering.arrays import constrain, keep_row_major, per_device, take_step
 from planner.lowering.order import Tie, early_results
 from planner.lowering.regions import Held, run_region
 from planner.rules.einsum import Split, Work
@@ -30,7 +30,7 @@ class Guards(NamedTuple):
     gathers: bool
     """Gathers are neither hoisted nor merged."""
     forward: bool
-    """The loss is not computed late."""
+    """The loss is not computed late, and scanned arrays are not transposed early."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,10 +66,11 @@ class Annotated:
         return early_results(self.schedule) if self.guards.forward else None
 
     @cached_property
-    def sliced(self) -> set[int]:
-        """The slots that are sliced, where the backend spells out its reduce-scatters."""
+    def merged(self) -> set[int]:
+        """The slots whose next step a compiler would merge into an all-reduce that made them."""
+        kinds = (ALL_REDUCE, SLICE) if self.explicit_scatter else (ALL_REDUCE,)
         transfers = (transfer for action in self.schedule.actions for transfer in action.transfers)
-        return {t.source for t in transfers if t.step.kind == SLICE and self.explicit_scatter}
+        return {transfer.source for transfer in transfers if transfer.step.kind in kinds}
 
     @cached_property
     def reduced_at_once(self) -> set[int]:
@@ -154,8 +155,8 @@ class _Replay:
         else:
             kind = self.graph.types[value]
             array = take_step(array, kind, source, transfer.step, self.annotated.costs)
-        if transfer.step.kind == ALL_REDUCE and transfer.target in self.annotated.sliced:
-            # The compiler would make a reduce-scatter of the two, which was priced and passed over.
+        if transfer.step.kind == ALL_REDUCE and transfer.target in self.annotated.merged:
+            # The compiler would make one collective of two steps, which was priced and passed over.
             array = self.constrained(jax.lax.optimization_barrier(array), transfer.target)
         self.arrays[transfer.target] = array
 
@@ -190,7 +191,11 @@ class _Replay:
         array, crossing = self.given[op.port], self.graph.ports[op.port].crossing
         if crossing is Crossing.STACKED and self.layout(slot).partial:
             array = jnp.swapaxes(array, 0, 1)  # the scan stacked the trips in front of the terms
-        return array if crossing is Crossing.ARGUMENT else self.constrained(array, slot)
+        if crossing is Crossing.ARGUMENT:
+            return array
+        array = self.constrained(array, slot)
+        short = self.annotated.guards.forward and self.structure.lives.fusion.transposes_stacks
+        return keep_row_major(array) if short and crossing is Crossing.SLICED else array
 
     def primitive(self, index: int, op: Op, action: Action, operands: list[Any]) -> Sequence[Any]:
         member = self.structure.nodes.members[index]

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import layout as ordering
 from jax.sharding import PartitionSpec
 
 from planner.graph.ir import Type
@@ -29,6 +30,14 @@ def constrain(array: Any, kind: Type, layout: Layout) -> Any:
     if kind.opaque or kind.host or not (kind.shape or layout.partial):
         return array
     return jax.lax.with_sharding_constraint(array, held_spec(layout))
+
+
+def keep_row_major(array: Any) -> Any:
+    """Stops the order in memory that a consumer would like from spreading to the producer."""
+    on_device = jax.typeof(array).memory_space is jax.memory.Space.Device
+    if array.ndim < 2 or not on_device or not jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    return ordering.with_layout_constraint(array, ordering.Layout(tuple(range(array.ndim))))
 
 
 def per_device(

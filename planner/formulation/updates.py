@@ -1,0 +1,60 @@
+"""Finds the large gradients that a compiler uses up as soon as it has made them.
+
+A program computes every gradient and then every update. But where a gradient is made from far less
+than its own size, as an embedding table's is, and its update waits for no other, a compiler takes
+them one at a time, and never holds two.
+"""
+
+from planner.formulation.program import Program
+from planner.graph.ir import Crossing, Graph, Op, Phase, Role
+from planner.rules.einsum import Work
+
+_ELEMENTWISE = (Work.VIEW, Work.CHEAP, Work.FUSED)
+_GROWTH = 8
+
+
+def used_at_once(program: Program, donated: frozenset[int]) -> set[int]:
+    """Values. `donated` holds the ports of the donated arguments."""
+    graph, rules = program.graph, program.rules
+    ready = [0] * len(graph.ops)
+    """By operation: the last kernel that it waits for, which for a kernel is itself."""
+    for index, op in enumerate(graph.ops):
+        if op.role is Role.PRIMITIVE and rules[index].work in _ELEMENTWISE:
+            makers = [graph.producers[value] for value in op.operands]
+            ready[index] = max([ready[maker] for maker in makers if maker >= 0], default=0)
+        elif op.port < 0 or graph.ports[op.port].crossing is not Crossing.ARGUMENT:
+            ready[index] = index
+    sources = (graph.ops[graph.port_ops[port][0]] for port in donated)
+    writable = {op.results[0] for op in sources}
+
+    def updates_in_place(gradient: int, made: int) -> bool:
+        pending, seen, in_place = [gradient], set(), False
+        while pending:
+            for user, _ in graph.uses[pending.pop()]:
+                op = graph.ops[user]
+                if user in seen or rules[user].work is Work.REDUCE or _is_result(graph, op):
+                    continue
+                if ready[user] > made:
+                    return False
+                seen.add(user)
+                pending += op.results
+                in_place = in_place or any(
+                    value in writable and graph.types[value].size == graph.types[gradient].size
+                    for value in op.operands
+                )
+        return in_place
+
+    found = set()
+    for index, op in enumerate(graph.ops):
+        if op.role is Role.MOVE and op.phase is Phase.BACKWARD and not op.scope:
+            maker = graph.ops[graph.producers[op.operands[0]]]
+            computed = [v for v in maker.operands if (p := graph.producers[v]) >= 0 and ready[p]]
+            read = sum(graph.types[value].nbytes for value in computed)
+            grows = 0 < _GROWTH * read <= graph.types[op.results[0]].nbytes
+            if grows and updates_in_place(op.results[0], index):
+                found.add(op.results[0])
+    return found
+
+
+def _is_result(graph: Graph, op: Op) -> bool:
+    return op.role is Role.SINK and graph.ports[op.port].crossing is Crossing.RESULT
