@@ -12,13 +12,18 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from planner.api import documents, saving
 from planner.api.executable import Executable, sharding_on
 from planner.api.job import Job
+from planner.api.reading import leaving
+from planner.api.reading.reader import Reader
 from planner.api.stages import Form
 from planner.api.verification import Verification, verify
+from planner.errors import PlannerError
+from planner.formulation.constraints import Constraint
 from planner.formulation.rounds import Outcome
 from planner.graph.ir import Role
+from planner.hardware import fields, files
 from planner.hardware.collectives import Collective
-from planner.report import text
-from planner.report.summary import Array, Summary, render
+from planner.report import difference, explanation, page, summary
+from planner.report.text import Text
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -124,6 +129,40 @@ class Plan:
             call,
         )
 
+    def explain(self) -> str:
+        """The costliest collectives with their source lines, and what is replicated and why."""
+        return Text(explanation.render(self._reader.summary, self._reader.details))
+
+    def what_if(self, *constraints: Constraint) -> "Plan":
+        """The best plan for the same call that also meets these constraints.
+
+        Whatever this plan was asked for still holds, unless they contradict it.
+        """
+        from planner.api.alternatives import what_if  # a search makes a Plan, so it imports this
+
+        return what_if(self, constraints)
+
+    def diff(self, other: "Plan") -> str:
+        """This plan beside another: figures, parallelism, and the layouts that differ."""
+        if not isinstance(other, Plan):
+            raise fields.wrong(
+                "diff's argument", other, "a Plan, such as `plan.what_if(...)` gives"
+            )
+        return Text(difference.render(self._reader.summary, other._reader.summary))
+
+    def as_python(self) -> str:
+        """Code that gives `jax.jit` the layouts of the arguments and results, with no planner."""
+        return Text(leaving.as_python(self))
+
+    def report(self, path: str | os.PathLike[str]) -> object:
+        """Writes one self-contained HTML page. A notebook shows what this returns."""
+        file, made = documents.as_path(path), self._page()
+        try:
+            files.replace(file, made.html.encode())
+        except PlannerError as error:
+            raise PlannerError(f"The report cannot be saved as {file}: {error}") from None
+        return made
+
     @cached_property
     def _argument_shardings(self) -> list[NamedSharding]:
         return [sharding_on(self.mesh, spec, array) for array, spec in self._executable.arguments]
@@ -146,26 +185,14 @@ class Plan:
         )
 
     def __str__(self) -> str:
-        executable, count = self._executable, len(self._executable.arguments)
-        leaves = zip(self._paths, (*executable.arguments, *executable.results), strict=True)
-        arrays = [
-            Array(path, f"{a.dtype}{list(a.shape)}", text.spec(spec)) for path, (a, spec) in leaves
-        ]
-        replacing = set(self._state.values())
-        target = executable.target
-        summary = Summary(
-            name=executable.name,
-            mesh=self.mesh.shape,
-            hardware=f"profile {self._profile}, backend {target.backend.name}",
-            compute_seconds=self.compute_seconds,
-            communication_seconds=self.communication_seconds,
-            peak_bytes=self.peak_bytes,
-            memory_limit=self._memory_limit,
-            gap=self.gap,
-            collectives=self.collectives,
-            arguments=arrays[:count],
-            results=[array for n, array in enumerate(arrays[count:]) if n not in replacing],
-            state=list(dict.fromkeys(self._paths[n].split("/")[0] for n in self._state)),
-            notes=self._notes,
-        )
-        return render(summary)
+        return summary.render(self._reader.summary)
+
+    def _repr_html_(self) -> str:
+        return self._page()._repr_html_()
+
+    @cached_property
+    def _reader(self) -> Reader:
+        return Reader(self)
+
+    def _page(self) -> page.Page:
+        return page.render(self._reader.summary, self._reader.details)

@@ -9,10 +9,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from planner.cli import backends, profile, solve
+from planner.cli import backends, plan, profile, solve
 from planner.errors import PlannerError
 
-_COMMANDS = (solve, profile, backends)
+_COMMANDS = (plan, solve, profile, backends)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

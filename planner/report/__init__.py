@@ -1,1 +1,1 @@
-"""Plain data -> text."""
+"""Plain data -> text and HTML."""

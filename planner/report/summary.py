@@ -1,100 +1,79 @@
 """The text that `print(plan)` shows."""
 
-import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from planner.hardware.collectives import Collective
-from planner.report import text
+from planner.report import folding, text, words
+from planner.report.facts import Summary, Tensor
 
-_LONG = 40
-
-
-class Array(NamedTuple):
-    path: str
-    type: str
-    spec: str
-
-
-@dataclass(frozen=True)
-class Summary:
-    name: str
-    mesh: Mapping[str, int]
-    hardware: str
-    compute_seconds: float
-    communication_seconds: float
-    peak_bytes: int
-    memory_limit: int
-    gap: float | None
-    collectives: Sequence[Collective]
-    arguments: Sequence[Array]
-    results: Sequence[Array]
-    """Those that are not state."""
-    state: Sequence[str]
-    """The names of the arguments that are or hold state."""
-    notes: Sequence[str]
+_ARGUMENTS, _RESULTS, _TRAFFIC, _NOTES = 18, 4, 6, 10
+"""The most rows of each, so that the whole fits a screen."""
+_SMALL = 0.005
+"""Kinds of memory under this share of the peak are added up."""
 
 
 def render(plan: Summary) -> str:
-    mesh = ", ".join(f"{name}={size}" for name, size in plan.mesh.items())
-    total = text.seconds(plan.compute_seconds + plan.communication_seconds)
+    comes_back = f" ({', '.join(plan.state)}: same layout in and out)" if plan.state else ""
+    results = _arrays(plan.results, _RESULTS if plan.state else 2 * _RESULTS)
+    notes = [(note,) for note in plan.notes]
+    if len(notes) > _NOTES:
+        notes[_NOTES - 1 :] = [(f"and {len(notes) - _NOTES + 1} more, which explain() lists",)]
+    return text.sections(
+        {
+            f"Plan for {plan.name} on mesh ({plan.mesh}), {plan.hardware}": _totals(plan),
+            words.title(plan.axes): [
+                (f"{each.name}={each.size}", words.sentence(each)) for each in plan.axes
+            ],
+            "Time": _time(plan),
+            "Memory at the peak": _memory(plan),
+            f"Arguments, with their bytes on a device{comes_back}": _arrays(
+                plan.arguments, _ARGUMENTS
+            ),
+            "Other results" if plan.state else "Results": results,
+            "Notes": notes,
+        }
+    )
+
+
+def _totals(plan: Summary) -> list[tuple[str, str]]:
     parts = (
         f"{text.seconds(plan.compute_seconds)} compute + "
         f"{text.seconds(plan.communication_seconds)} exposed communication"
     )
-    lines = [f"Plan for {plan.name} on mesh ({mesh}), {plan.hardware}"]
-    lines += text.table(
-        [
-            ("predicted time", f"{total} a step: {parts}"),
-            (
-                "predicted memory",
-                f"{text.size(plan.peak_bytes)} a device at its peak, "
-                f"of {text.size(plan.memory_limit)}",
-            ),
-            (
-                "gap",
-                "unknown" if plan.gap is None else f"at most {plan.gap:.2%} from the best plan",
-            ),
-        ]
-    )
-    comes_back = f" ({', '.join(plan.state)}: same layout in and out)" if plan.state else ""
-    sections: dict[str, Sequence[Sequence[str]]] = {
-        "Collectives": _collectives(plan.collectives) or [("none",)],
-        f"Arguments{comes_back}": _folded(plan.arguments),
-        "Other results" if plan.state else "Results": _folded(plan.results),
-        "Notes": [(note,) for note in plan.notes],
-    }
-    for title, rows in sections.items():
-        if rows:
-            lines += [title, *text.table(rows)]
-    return "\n".join(lines)
-
-
-def _collectives(collectives: Sequence[Collective]) -> list[tuple[str, ...]]:
-    groups: dict[tuple[str, tuple[str, ...]], list[Collective]] = defaultdict(list)
-    for each in collectives:
-        groups[each.kind, each.axes].append(each)
+    peak = f"{text.size(plan.peak_bytes)} a device at its peak, of {text.size(plan.memory_limit)}"
     return [
-        (
-            kind,
-            f"over {', '.join(axes)}",
-            f"{sum(each.trips for each in group)} a step",
-            text.size(sum(each.bytes * each.trips for each in group)),
-        )
-        for (kind, axes), group in sorted(groups.items())
+        ("predicted time", f"{text.seconds(plan.seconds)} a step: {parts}"),
+        ("predicted memory", peak),
+        ("gap", "unknown" if plan.gap is None else f"at most {plan.gap:.2%} from the best plan"),
     ]
 
 
-def _folded(arrays: Sequence[Array]) -> list[tuple[str, ...]]:
-    """In a long list, one row for the arrays that differ only by a number in their paths."""
-    if len(arrays) <= _LONG:
-        return list(arrays)
-    groups: dict[Array, list[Array]] = defaultdict(list)
-    for array in arrays:
-        groups[array._replace(path=re.sub(r"(?<=[/_])\d+(?=/|$)", "*", array.path))].append(array)
+def _time(plan: Summary) -> list[tuple[str, ...]]:
+    parts = [(phase, seconds, "") for phase, seconds in plan.compute.items()]
+    shown = len(plan.traffic) if len(plan.traffic) <= _TRAFFIC else _TRAFFIC - 1
+    groups = [(each.label, [each]) for each in plan.traffic[:shown]]
+    groups += [("other collectives", list(plan.traffic[shown:]))] * (shown < len(plan.traffic))
+    for label, group in groups:
+        nbytes, trips = sum(each.nbytes for each in group), sum(each.trips for each in group)
+        parts.append((label, sum(each.seconds for each in group), text.traffic(nbytes, trips)))
     return [
-        group[0] if len(group) == 1 else pattern._replace(path=f"{pattern.path} (x{len(group)})")
-        for pattern, group in groups.items()
+        (label, text.seconds(seconds), text.share(seconds, plan.seconds), amount)
+        for label, seconds, amount in parts
     ]
+
+
+def _memory(plan: Summary) -> list[tuple[str]]:
+    least = _SMALL * sum(plan.memory.values())
+    parts = [f"{purpose} {text.size(n)}" for purpose, n in plan.memory.items() if n >= least]
+    if rest := sum(nbytes for nbytes in plan.memory.values() if nbytes < least):
+        parts.append(f"the rest {text.size(rest)}")
+    return [(", ".join(parts[start : start + 4]),) for start in range(0, len(parts), 4)]
+
+
+def _arrays(tensors: Sequence[Tensor], rows: int) -> Sequence[tuple[str, ...]]:
+    groups, rest = folding.fitted(tensors, rows)
+    found = [
+        (folding.counted(each.name, count), each.type, each.spec, text.size(each.nbytes))
+        for each, count in ((folding.merged(group), len(group)) for group in groups)
+    ]
+    more = (f"{len(rest)} smaller ones: see report()", "", "", text.size(folding.nbytes(rest)))
+    return found + [more] * bool(rest)

@@ -1,0 +1,1 @@
+"""A `Plan` as the plain data that `planner.report` shows."""

@@ -1,0 +1,193 @@
+"""`planner search`: plans a step from the shell."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from planner.cli import user_code
+from planner.errors import PlannerError
+
+if TYPE_CHECKING:
+    from planner.api.plan import Plan
+    from planner.api.verification import Verification
+
+SURPRISED = 3
+"""The exit status when --verify finds a surprise."""
+_SIZES = {
+    "num_hosts": "hosts",
+    "num_devices": "devices",
+    "topology": "topology",
+    "num_slices": "slices",
+}
+_MOST_CPU_DEVICES = 4096
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "search",
+        help="plan a step, and print the plan",
+        description="Plans a step, and prints the plan. FUNCTION takes no arguments, and returns "
+        "`step, args` or `step, args, options`. `args` is a tuple of arrays or ShapeDtypeStructs, "
+        "in pytrees, and `options` is a dict of planner.search's keywords.",
+        epilog="example: planner search train:setup --cluster tpu-v5e --topology 4x4 --explain",
+    )
+    parser.set_defaults(run=run)
+    parser.add_argument("target", metavar="MODULE:FUNCTION", help="or FILE.py:FUNCTION")
+    add = parser.add_argument_group("hardware (default: the attached devices)").add_argument
+    add("--cluster", metavar="PROFILE", help="a name from `planner backends`, or a file")
+    add("--hosts", type=int, metavar="N", help="the cluster's hosts")
+    add("--devices", type=int, metavar="N", help="its devices (default: as many as --mesh has)")
+    add("--topology", metavar="AxB", help="the shape of each of its slices")
+    add("--slices", type=int, metavar="N", help="its slices")
+    add("--mesh", type=_axes, metavar="NAME=N,...", help="the mesh's axes, outermost first")
+    add("--profile", help="the profile for the attached devices")
+    add = parser.add_argument_group("search").add_argument
+    add("--memory-limit", metavar="SIZE", help="for one device, such as 14GiB")
+    add("--time-limit", type=float, metavar="SECONDS", help="of search (default: 60)")
+    add("--donate", type=int, action="append", metavar="N", help="an argument to donate, from 0")
+    add = parser.add_argument_group("output").add_argument
+    add("--explain", action="store_true", help="also say what costs most, and what is replicated")
+    add(
+        "--verify", action="store_true", help=f"compile and compare; exit {SURPRISED} on a surprise"
+    )
+    add("--report", type=Path, metavar="FILE", help="write the HTML report")
+    add("-o", "--output", type=Path, metavar="FILE", help="save the plan, for planner.load")
+    add("--json", action="store_true", help="print one JSON object instead of text")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check_files(arguments)
+    # Whatever the user's code prints must not get into the JSON.
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        plan = _plan(arguments)
+    if not arguments.json:
+        print(plan, *[plan.explain()] if arguments.explain else [], sep="\n", flush=True)
+    if arguments.output:
+        plan.save(arguments.output)
+    if arguments.report:
+        plan.report(arguments.report)
+    found = None
+    if arguments.verify:
+        with user_code.reported("Compiling the plan"):
+            found = plan.verify()
+    if arguments.json:
+        print(json.dumps(_document(plan, found, explain=arguments.explain), indent=1))
+    elif found:
+        print("Predicted against compiled", found, sep="\n")
+    return SURPRISED if found and not found.ok else 0
+
+
+def _axes(text: str) -> dict[str, int]:
+    pairs = [part.strip().partition("=")[::2] for part in text.split(",")]
+    valid = all(name and size.isdecimal() and int(size) for name, size in pairs)
+    if not valid or len(dict(pairs)) < len(pairs):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a list of different axes and their sizes, such as data=4,model=8"
+        )
+    return {name: int(size) for name, size in pairs}
+
+
+def _check_files(arguments: argparse.Namespace) -> None:
+    """Before the search, which may take minutes."""
+    files = {"--output": arguments.output, "--report": arguments.report}
+    paths = {flag: Path(os.path.realpath(x.expanduser())) for flag, x in files.items() if x}
+    for flag, path in paths.items():
+        if os.path.isdir(path):
+            raise PlannerError(f"{flag} is {path}, which is a folder. Give a file's name.")
+        if not os.path.isdir(path.parent):
+            raise PlannerError(f"{flag} is in {path.parent}, which is no folder. Make it first.")
+    if len(set(paths.values())) < len(paths):
+        raise PlannerError("--output and --report are the same file. Give each its own.")
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"planner search: warning: {message}", file=sys.stderr)
+
+
+def _plan(arguments: argparse.Namespace) -> "Plan":
+    cluster = _cluster(arguments)
+    step, args, options = user_code.load(arguments.target)
+    flags = {
+        "profile": arguments.profile,
+        "memory_limit": arguments.memory_limit,
+        "time_limit": arguments.time_limit,
+        "donate_argnums": arguments.donate,
+    }
+    options.update({name: value for name, value in flags.items() if value is not None})
+    mesh = cluster or _attached(arguments.mesh)
+    with user_code.reported("Planning the step"):
+        return user_code.search_for(args)(step, mesh, **options).plan(*args)
+
+
+def _cluster(arguments: argparse.Namespace) -> Any:
+    import jax
+
+    from planner.api.cluster import Cluster
+
+    sizes = {name: getattr(arguments, flag) for name, flag in _SIZES.items()}
+    given = [_SIZES[name] for name, size in sizes.items() if size is not None]
+    if arguments.cluster is None:
+        if given:
+            raise PlannerError(f"--{given[0]} sizes a cluster. Say which, as in --cluster tpu-v5e.")
+        return None
+    if arguments.profile is not None:
+        raise PlannerError("--cluster names a profile already. Leave --profile out.")
+    if arguments.mesh and not given:
+        sizes["num_devices"] = math.prod(arguments.mesh.values())
+    cluster = Cluster(arguments.cluster, **sizes)
+    if cluster._profile.platform == "cpu" and cluster.num_devices <= _MOST_CPU_DEVICES:
+        with contextlib.suppress(RuntimeError):  # JAX has made its devices already
+            jax.config.update("jax_num_cpu_devices", cluster.num_devices)
+    return cluster.with_mesh(**arguments.mesh) if arguments.mesh else cluster
+
+
+def _attached(axes: dict[str, int] | None) -> Any:
+    import jax
+
+    count = jax.device_count()
+    if axes is None and count == 1:
+        raise PlannerError(
+            "JAX has one device here, so there is nothing to split. Name the hardware to plan for, "
+            "as in --cluster tpu-v5e --topology 4x4. `planner backends` lists the profiles."
+        )
+    axes = axes or {"x": count}
+    if math.prod(axes.values()) != count:
+        raise PlannerError(
+            f"--mesh has {math.prod(axes.values())} devices, and JAX has {count} here. Change it, "
+            "or add --cluster to plan for hardware that is not attached."
+        )
+    return jax.make_mesh(tuple(axes.values()), tuple(axes))
+
+
+def _document(plan: "Plan", found: "Verification | None", *, explain: bool) -> dict[str, Any]:
+    from planner.report import words
+
+    summary, count = plan._reader.summary, len(plan._reader.summary.arguments)
+    arrays = [
+        {"path": x.name, "dtype": x.dtype, "shape": x.shape, "spec": x.dims, "bytes": x.nbytes}
+        for x in plan._reader.arrays
+    ]
+    figures = ("seconds", "compute_seconds", "communication_seconds", "peak_bytes", "memory_limit")
+    document = {
+        "function": summary.name,
+        "profile": plan._profile,
+        "mesh": dict(plan.mesh.shape),
+        "parallelism": {axis.name: words.sentence(axis) for axis in summary.axes},
+        **{name: getattr(summary, name) for name in (*figures, "gap", "notes")},
+        "collectives": [dataclasses.asdict(each) for each in plan.collectives],
+        "arguments": arrays[:count],
+        "results": arrays[count:],
+    }
+    if explain:
+        document["explanation"] = plan.explain()
+    if found:
+        document["verification"] = {"ok": found.ok, **dataclasses.asdict(found)}
+    return document

@@ -1,0 +1,125 @@
+"""Imports and runs the code that `planner search` is pointed at. Its failures are one message."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+import planner
+from planner.errors import PlannerError
+from planner.hardware import fields
+
+_LONGEST = 600
+
+
+@contextlib.contextmanager
+def reported(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (PlannerError, BrokenPipeError):
+        raise
+    except SystemExit as error:
+        raise PlannerError(
+            f"{doing} exited{_where(error)}. Put what a script does under "
+            '`if __name__ == "__main__":`.'
+        ) from None
+    except Exception as error:
+        message = " ".join(str(error).strip().partition("\n\n")[0].split())[:_LONGEST]
+        raise PlannerError(
+            f"{doing} raised {type(error).__name__}{_where(error)}" + f": {message}" * bool(message)
+        ) from None
+
+
+def _where(error: BaseException) -> str:
+    """The innermost line that is the user's own."""
+    from planner.api.reading.places import is_users
+
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if is_users(x.filename)]
+    return f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+
+
+def load(target: str) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """The step, its arguments, and the options for `search`."""
+    place, _, name = target.rpartition(":")
+    if not place or not name:
+        raise PlannerError(f"{target!r} is not MODULE:FUNCTION. Write it like train:setup.")
+    module = _imported(place)
+    try:
+        function: Any = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise PlannerError(f"{place} has no {name!r}. {fields.choices(name, names)}") from None
+    wanted = "takes no arguments, and returns `step, args`, with `args` a tuple"
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):
+        raise PlannerError(
+            f"{target} cannot be called alone. Give a function that {wanted}."
+        ) from None
+    with reported(target):
+        made = function()
+    if isinstance(made, tuple | list) and len(made) in (2, 3):
+        step, args, options = made[0], made[1], made[2] if made[2:] else {}
+        if callable(step) and type(args) in (tuple, list) and isinstance(options, dict):
+            _check(target, options)
+            return step, tuple(args), dict(options)
+    parts = made if isinstance(made, tuple | list) else [made]
+    returned = ", ".join(type(each).__name__ for each in parts[:6])
+    raise PlannerError(f"{target} returned {returned or 'nothing'}. Give a function that {wanted}.")
+
+
+def _check(target: str, options: dict[str, Any]) -> None:
+    known = [*list(inspect.signature(planner.search).parameters)[2:], "donate"]
+    for name in options:
+        if name not in known:
+            raise PlannerError(
+                f"{target} returned the option {name!r}, which search does not have. "
+                f"{fields.choices(name, known)}"
+            )
+
+
+def _imported(place: str) -> Any:
+    """A module is looked for in the current folder first, and a file's neighbours in its own."""
+    is_file = place.endswith(".py") or os.sep in place
+    if is_file and not os.path.isfile(place):
+        raise PlannerError(f"There is no file {place}. Check the path.")
+    sys.path[:0] = [str(Path(place).absolute().parent)] * is_file + [os.getcwd()]
+    with reported(f"Importing {place}"):
+        if is_file:
+            loader = SourceFileLoader(f"_planned_{Path(place).stem}", place)
+            module = sys.modules[loader.name] = types.ModuleType(loader.name)
+            module.__file__ = place
+            loader.exec_module(module)
+            return module
+        try:
+            return importlib.import_module(place)
+        except ModuleNotFoundError as error:
+            if not f"{place}.".startswith(f"{error.name}."):
+                raise
+    raise PlannerError(
+        f"There is no module {place!r}, installed or in {os.getcwd()}. Run the command from its "
+        "folder, or give its file, as in path/to/train.py:setup."
+    )
+
+
+def search_for(args: tuple[Any, ...]) -> Callable[..., Any]:
+    """The kind of `search` that these arguments need."""
+    import jax
+
+    for module, kind, search in (
+        ("flax.nnx", "Pytree", "nnx_search"),
+        ("equinox", "Module", "filter_search"),
+    ):
+        if (base := getattr(sys.modules.get(module), kind, None)) is not None:
+            found = jax.tree.leaves(args, is_leaf=lambda x, base=base: isinstance(x, base))  # type: ignore[misc]
+            if any(isinstance(each, base) for each in found):
+                return getattr(planner, search)
+    return planner.search

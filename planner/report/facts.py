@@ -1,0 +1,163 @@
+"""What there is to say about a plan. Seconds and bytes are for one step on one device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from planner.hardware.collectives import Collective
+from planner.report import text
+
+
+class Split(StrEnum):
+    """What a mesh axis does in a product."""
+
+    DATA = "data parallel"
+    SEQUENCE = "sequence parallel"
+    SPATIAL = "spatially parallel"
+    TENSOR = "tensor parallel"
+    EXPERT = "expert parallel"
+    MANUAL = "split by your shard_map"
+    WORK = "splits the work"
+    """In a program that has no weights to tell the others by."""
+    NONE = "repeats the products"
+    IDLE = "repeats the work"
+    """In a program that has no products."""
+
+
+class Purpose(StrEnum):
+    """What an array is there for."""
+
+    WEIGHTS = "weights"
+    OPTIMIZER = "optimizer state"
+    STATE = "state"
+    INPUTS = "inputs"
+    CONSTANTS = "constants"
+    RESULTS = "results"
+    GRADIENTS = "gradients"
+    COPIES = "copies of weights"
+    ACTIVATIONS = "activations"
+    TEMPORARIES = "temporaries"
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    dims: tuple[tuple[str, ...], ...]
+    """The mesh axes on each dimension, major first."""
+    nbytes: int
+    purpose: Purpose
+    host: bool = False
+
+    @property
+    def type(self) -> str:
+        return f"{self.dtype}{list(self.shape)}" + " on the host" * self.host
+
+    @property
+    def spec(self) -> str:
+        entries = [axes[0] if len(axes) == 1 else axes or None for axes in self.dims]
+        while entries and entries[-1] is None:
+            entries.pop()
+        return text.spec(entries)
+
+
+class Axis(NamedTuple):
+    name: str
+    size: int
+    work: Mapping[Split, float]
+    """Shares of the FLOPs, or without products of the compute time."""
+    stored: Mapping[Purpose, float]
+    """The share of each kind of argument's bytes that is split over it."""
+    gathered: float
+    """The share of the weights' bytes that is split over it, but used whole."""
+    tables: float
+    """The share that is looked up in while split over it."""
+
+
+class Traffic(NamedTuple):
+    """Collectives of one kind over the same axes."""
+
+    kind: str
+    axes: tuple[str, ...]
+    trips: int
+    nbytes: int
+    seconds: float
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} over {', '.join(self.axes)}"
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    axes: Sequence[Axis]
+    hardware: str
+    compute_seconds: float
+    communication_seconds: float
+    peak_bytes: int
+    memory_limit: int
+    gap: float | None
+    compute: Mapping[str, float]
+    """By phase."""
+    traffic: Sequence[Traffic]
+    """The costliest first."""
+    memory: Mapping[Purpose, int]
+    """At the peak, the largest first."""
+    arguments: Sequence[Tensor]
+    results: Sequence[Tensor]
+    """Those that are not state."""
+    state: Sequence[str]
+    """The names of the arguments that are or hold state."""
+    notes: Sequence[str]
+
+    @property
+    def seconds(self) -> float:
+        return self.compute_seconds + self.communication_seconds
+
+    @property
+    def mesh(self) -> str:
+        return ", ".join(f"{axis.name}={axis.size}" for axis in self.axes)
+
+
+class Sent(NamedTuple):
+    collective: Collective
+    what: str
+    seconds: float
+    """Of all its trips, less what is hidden."""
+
+
+class Replicated(NamedTuple):
+    """Arrays that are alike, and that several devices hold the same part of."""
+
+    tensor: Tensor
+    """Named for all of them, and with the bytes of all."""
+    number: int
+    axes: tuple[str, ...]
+    reason: str
+
+
+class Repeated(NamedTuple):
+    """Operations that all the devices along `axes` compute alike."""
+
+    what: str
+    number: int
+    axes: tuple[str, ...]
+    seconds: float
+    reason: str
+
+
+class Moment(NamedTuple):
+    phase: str
+    memory: Mapping[Purpose, int]
+
+
+@dataclass(frozen=True)
+class Details:
+    sent: Sequence[Sent]
+    replicated: Sequence[Replicated]
+    repeated: Sequence[Repeated]
+    at_peak: Sequence[Tensor]
+    moments: Sequence[Moment]
+    """Evenly spread over the operations, each the fullest of its stretch."""

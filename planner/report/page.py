@@ -1,0 +1,161 @@
+"""The page that `plan.report` writes. It loads nothing from anywhere."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+from planner.report import charts, explanation, folding, text, words
+from planner.report.facts import Details, Purpose, Summary, Tensor
+from planner.report.markup import Markup, tag
+
+_COLLECTIVES = 15
+
+
+@dataclass(frozen=True, repr=False)
+class Page:
+    html: str
+
+    def __repr__(self) -> str:
+        return "<a plan's report>"
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that neither page's styles and scripts reach the other."""
+        style = "width:100%;height:900px;border:0"
+        return tag("iframe", srcdoc=self.html, sandbox="allow-scripts", style=style, title="Plan")
+
+
+def render(plan: Summary, details: Details) -> Page:
+    style, script = (
+        resources.files(__package__).joinpath(name).read_text() for name in ("page.css", "page.js")
+    )
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    title = f"Plan for {text.printable(plan.name)}"
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", title),
+        tag("style", Markup(style)),
+    )
+    about = f"Mesh {plan.mesh}; {plan.hardware}. Figures are predicted, for one step on one device."
+    body = tag(
+        "body",
+        tag("header", tag("h1", title), tag("p", about, class_="faint")),
+        _overview(plan),
+        tag(
+            "div",
+            _section("Time", charts.time(plan)),
+            _section(
+                "Memory over the step, in program order", charts.memory(plan, details.moments)
+            ),
+            class_="pair",
+        ),
+        _tensors(plan, details),
+        *_explained(plan, details),
+        tag("script", Markup(script)),
+    )
+    page = f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+    return Page(page.encode(errors="backslashreplace").decode())
+
+
+def _section(title: str, *content: Markup, id: str | None = None) -> Markup:
+    return tag("section", tag("h2", title), *content, id=id)
+
+
+def _table(heads: Sequence[str], rows: Iterable[Markup], **attributes: object) -> Markup:
+    head = tag("thead", tag("tr", *(tag("th", each) for each in heads)))
+    return tag("div", tag("table", head, tag("tbody", *rows), class_="list"), **attributes)
+
+
+def _row(*cells: str, **attributes: object) -> Markup:
+    return tag("tr", *(tag("td", text.printable(cell)) for cell in cells), **attributes)
+
+
+def _overview(plan: Summary) -> Markup:
+    def card(label: str, figure: str, detail: str) -> Markup:
+        return tag("section", tag("h2", label), tag("strong", figure), tag("p", detail))
+
+    exposed = text.share(plan.communication_seconds, plan.seconds)
+    full = f"{text.share(plan.peak_bytes, plan.memory_limit)} of {text.size(plan.memory_limit)}"
+    gap = "unknown" if plan.gap is None else f"{plan.gap:.2%}"
+    axes = [
+        tag("tr", tag("th", f"{axis.name}={axis.size}"), tag("td", words.sentence(axis)))
+        for axis in plan.axes
+    ]
+    return tag(
+        "div",
+        card("Step", text.seconds(plan.seconds), f"{exposed} communication"),
+        card("Peak memory", text.size(plan.peak_bytes), full),
+        card("Gap", gap, "at most, to the best"),
+        _section(words.title(plan.axes), tag("table", tag("tbody", *axes)), id="axes"),
+        class_="cards",
+    )
+
+
+def _tensors(plan: Summary, details: Details) -> Markup:
+    def row(group: Sequence[Tensor]) -> Markup:
+        tensor = folding.merged(group)
+        return _row(
+            folding.counted(tensor.name, len(group)),
+            tensor.type,
+            tensor.spec,
+            text.size(tensor.nbytes),
+            tabindex=0,
+            title=tensor.purpose,
+            data_names="\n".join(dict.fromkeys(each.name for each in group)),
+            data_layout=json.dumps([tensor.shape, tensor.dims]),
+        )
+
+    ranks = {purpose: rank for rank, purpose in enumerate(Purpose)}
+    outer = folding.alike(sorted([*plan.arguments, *plan.results], key=lambda x: ranks[x.purpose]))
+    groups = [
+        *sorted(outer, key=folding.nbytes, reverse=True),
+        *sorted(folding.alike(details.at_peak), key=folding.nbytes, reverse=True),
+    ]
+    hint = "Search: words, or a glob such as */embed"
+    listed = _section(
+        "Tensors: arguments, results, and what else is held at the peak",
+        tag("input", type="search", id="search", placeholder=hint, aria_label=hint),
+        _table(("Name", "Type", "Spec", "A device"), map(row, groups), id="tensors"),
+        tag("p", id="count", class_="faint", aria_live="polite"),
+    )
+    mesh = json.dumps([(axis.name, axis.size) for axis in plan.axes])
+    picture = tag(
+        "div", tag("noscript", "This picture needs JavaScript."), id="picture", data_mesh=mesh
+    )
+    return tag("div", listed, _section("On the devices", picture), class_="pair wide")
+
+
+def _explained(plan: Summary, details: Details) -> list[Markup]:
+    sent = [
+        _row(*each.cells, text.short(each.source), title=each.source)
+        for each in explanation.costliest(details.sent)[:_COLLECTIVES]
+    ]
+    replicated = [
+        _row(text.size(x.nbytes), folding.counted(x.name, count), x.spec, ", ".join(axes), reason)
+        for x, count, axes, reason in details.replicated
+    ]
+    repeated = [
+        _row(
+            text.seconds(seconds), folding.counted(text.short(what), count), ", ".join(axes), reason
+        )
+        for what, count, axes, seconds, reason in details.repeated
+    ]
+    prices = tag("p", explanation.PRICES, class_="faint")
+    tables = [
+        ("Costliest collectives", ("Exposed", "Collective", "Size", "Of", "At"), sent),
+        ("Large tensors left replicated", ("A device", "Name", "Spec", "Over", "Why"), replicated),
+        ("Work that several devices repeat", ("Time", "Operation", "Over", "Why"), repeated),
+    ]
+    found = [
+        _section(title, _table(heads, rows, class_="scrolls"), *[prices] * ("Why" in heads))
+        for title, heads, rows in tables
+        if rows
+    ]
+    notes = tag("ul", *(tag("li", note) for note in plan.notes))
+    return found + [_section("Notes", notes)] * bool(plan.notes)
