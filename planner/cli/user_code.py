@@ -66,12 +66,13 @@ def load(target: str) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, An
         ) from None
     with reported(target):
         made = function()
-    if isinstance(made, tuple | list) and len(made) in (2, 3):
-        step, args, options = made[0], made[1], made[2] if made[2:] else {}
-        if callable(step) and type(args) in (tuple, list) and isinstance(options, dict):
-            _check(target, options)
-            return step, tuple(args), dict(options)
     parts = made if isinstance(made, tuple | list) else [made]
+    if len(parts) > 1 and callable(parts[0]):
+        step, args, options = (*parts, {})[:3]
+        if len(parts) > 3 or type(args) not in (tuple, list) or not isinstance(options, dict):
+            return step, tuple(parts[1:]), {}
+        _check(target, options)
+        return step, tuple(args), dict(options)
     returned = ", ".join(type(each).__name__ for each in parts[:6])
     raise PlannerError(f"{target} returned {returned or 'nothing'}. Give a function that {wanted}.")
 

@@ -9,6 +9,8 @@ from planner.report.facts import Moment, Purpose, Summary
 from planner.report.markup import Markup, tag
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 560, 250, 62, 18, 24
+_BARS = 9
+"""The most that the chart of time shows until it is unfolded."""
 _TO_SCALE = 3
 """A limit of more times the peak than this would flatten the chart, so it is drawn lower."""
 
@@ -33,7 +35,12 @@ def time(plan: Summary) -> Markup:
         )
         for label, seconds, kind, amount in parts
     ]
-    return tag("table", tag("tbody", *rows), id="time")
+    if len(rows) <= _BARS + 1:
+        return tag("table", tag("tbody", *rows), id="time")
+    rest = sum(seconds for _, seconds, _, _ in parts[_BARS:])
+    fold = tag("details", tag("summary", f"{len(rows) - _BARS} more, {text.seconds(rest)} in all"))
+    shown = tag("tbody", *rows[:_BARS], tag("tr", tag("td", fold, colspan=4)))
+    return tag("table", shown, tag("tbody", *rows[_BARS:]), id="time")
 
 
 def memory(plan: Summary, moments: Sequence[Moment]) -> Markup:

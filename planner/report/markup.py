@@ -14,7 +14,7 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
         for key, value in attributes.items()
         if value is not None
     )
-    if name in ("input", "meta"):
+    if name in ("input", "meta", "wbr"):
         return Markup(f"<{name}{written}>")
     inner = "".join(each if isinstance(each, Markup) else escape(str(each)) for each in children)
     return Markup(f"<{name}{written}>{inner}</{name}>")

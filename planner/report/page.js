@@ -43,6 +43,7 @@ function slices(block, shape, dims) {
 // A grid of cells, each coloured for its block, with a label on top and one at the side.
 function grid(id, cells, down, across, height, labels, blocks) {
   const width = (WIDTH - LEFT) / across;
+  const gap = Math.min(width, height / down) / 8;
   const drawn = cells.map(({ block, says }, n) => {
     const hue = (215 + (300 * block) / blocks) % 360;
     return make("rect", {
@@ -51,7 +52,8 @@ function grid(id, cells, down, across, height, labels, blocks) {
       width,
       height: height / down,
       fill: `hsl(${hue} 62% ${blocks > 8 && block % 2 ? 52 : 62}%)`,
-      "stroke-width": Math.min(2, width / 5, height / down / 5),
+      "stroke-width": gap < 0.4 ? 0 : Math.min(2, gap),
+      "shape-rendering": gap < 0.4 ? "crispEdges" : "auto",
       "data-block": block,
       "data-says": says,
     });
@@ -116,7 +118,7 @@ function choose(row) {
   let says = blocks > 1 ? `${blocks} blocks of [${block}], each on ${holders}.` : `Whole on ${holders}.`;
   if (devices > MOST_DRAWN) says += ` The first ${MOST_DRAWN} are drawn.`;
   picture.replaceChildren(
-    make("h3", {}, row.cells[0].textContent),
+    make("h3", {}, ...row.cells[0].cloneNode(true).childNodes),
     make("p", { id: "caption" }, says),
     tensorGrid(shape, dims, blocks),
     deviceGrid(shape, dims, blocks),

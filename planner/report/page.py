@@ -73,7 +73,13 @@ def _table(heads: Sequence[str], rows: Iterable[Markup], **attributes: object) -
 
 
 def _row(*cells: str, **attributes: object) -> Markup:
-    return tag("tr", *(tag("td", text.printable(cell)) for cell in cells), **attributes)
+    return tag("tr", *(tag("td", *_breakable(cell)) for cell in cells), **attributes)
+
+
+def _breakable(cell: str) -> list[str]:
+    """A path may wrap after each of its keys."""
+    first, *keys = text.printable(cell).split("/")
+    return [first, *(part for key in keys for part in ("/", tag("wbr"), key))]
 
 
 def _overview(plan: Summary) -> Markup:

@@ -31,6 +31,9 @@ def broken():
 def untraceable():
     return (lambda a, b: b @ b), arguments()
 
+def stepless():
+    return arguments()
+
 def exits():
     sys.exit(0)
 
@@ -75,6 +78,11 @@ def test_prints_saves_and_reports(search, tmp_path):
     assert "Plan for train" in (tmp_path / "plan.html").read_text()
 
 
+def test_the_arguments_need_not_be_in_a_tuple(search):
+    status, output, _ = search(f"my_model:flat {TPU}")
+    assert status == 0 and "a/u/0/p" in output and "float32[64, 32]" in output
+
+
 def test_json_is_all_that_is_printed(search):
     status, output, _ = search("my_model.py:setup --mesh a=2,b=4 --json --verify --explain")
     found = json.loads(output)
@@ -109,7 +117,7 @@ def test_frameworks_objects_get_their_own_search(search, name, path):
         ("garbled.py:setup", "SyntaxError"),
         ("my_model:train", "cannot be called alone"),
         ("my_model:sys", "cannot be called alone"),
-        ("my_model:flat", "returned function, dict, ShapeDtypeStruct"),
+        ("my_model:stepless", "returned dict, ShapeDtypeStruct"),
         ("my_model:misspelt", "the option 'memory'"),
         ("my_model:broken", "my_model.py:17: 'key'"),
         ("my_model:exits", "exited at"),

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding
@@ -108,6 +109,23 @@ def test_time_and_memory_are_drawn_to_scale(show):
 
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+@pytest.mark.slow
+def test_the_least_collectives_are_folded_away(show):
+    specs = [P(axes) for axes in ("x", "y", "z", ("x", "y"), ("x", "z"), ("y", "z"))]
+    args = [shaped(64 * n, 64) for n in range(1, 13)]
+    plan = planned(
+        fn=lambda *a: [*(x.sum(0) for x in a[:6]), *(jnp.sin(x) for x in a[6:])],
+        args=args,
+        mesh=mesh_of(2, 2, 2),
+        in_shardings=tuple(specs * 2),
+        out_shardings=P(),
+    )
+    page, summary = show(plan), plan._reader.summary
+    assert page.locator(".bar:visible").count() == 9
+    page.click("#time summary")
+    assert page.locator(".bar:visible").count() == 1 + len(summary.traffic)
 
 
 @pytest.mark.slow

@@ -77,6 +77,13 @@ def test_memory_is_told_by_purpose_and_time_by_phase():
     assert any(line.startswith("all_gather over x") for line in section(str(plan), "Time"))
 
 
+@pytest.mark.slow
+def test_a_mask_that_leaves_the_loop_is_no_gradient():
+    plan = of_model(llama, llama.Config(sequence=256), DataParallel("batch"))
+    moments = [each for each in plan._reader.details.moments if each.phase == "forward"]
+    assert moments and not any(Purpose.GRADIENTS in each.memory for each in moments)
+
+
 def test_only_the_dearest_branch_counts():
     def either(a, b, flag):
         return jax.lax.cond(flag, lambda: forward(a, b), lambda: forward(a[:1], b))

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from planner.api.reading import origins, places
-from planner.api.reading.origins import CLOSED_OVER, Dimensions, primitive
+from planner.api.reading.origins import CLOSED_OVER, FILLED, Dimensions, primitive
 from planner.formulation.program import Program
 from planner.graph.ir import Phase, Role
 from planner.graph.names import Names
@@ -68,7 +68,8 @@ class Anatomy:
         if self._per_example.isdisjoint(self.dimensions.of(value)):
             if root >= 0 and self.purposes[root] is Purpose.WEIGHTS:
                 return Purpose.COPIES
-            if self.differentiated and self.graph.ops[producer].phase not in _MODEL:
+            is_mask = root == FILLED and value not in self._updates
+            if self.differentiated and self.graph.ops[producer].phase not in _MODEL and not is_mask:
                 return Purpose.GRADIENTS
         return Purpose.ACTIVATIONS if self.weights else Purpose.TEMPORARIES
 
