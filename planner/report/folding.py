@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from planner.report.facts import Tensor
@@ -38,13 +38,24 @@ def _common(lists: Sequence[list[str]]) -> list[str]:
 def alike(tensors: Sequence[Tensor], *, across: bool = False) -> list[list[Tensor]]:
     """Groups of one type and layout whose names differ in numbers alone, as layers' do. `across`
     also joins those whose paths only end alike, as a weight's and its moments' do."""
+    names = [unnumbered(tensor.name) for tensor in tensors]
+    stems = _stems({name for name in names if across and " " not in name})
     groups: dict[Hashable, list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
-        name = unnumbered(tensor.name)
-        if across and " " not in name:
-            name = "/".join(name.split("/")[-2 if name.endswith("/*") else -1 :])
-        groups[name, tensor.type, tensor.dims].append(tensor)
+    for name, tensor in zip(names, tensors, strict=True):
+        groups[stems.get(name, name), tensor.type, tensor.dims].append(tensor)
     return list(groups.values())
+
+
+def _stems(paths: set[str]) -> dict[str, str]:
+    """Each path's longest ending that another has too, and that is more than numbers."""
+    endings = {
+        path: [
+            end for n in range(path.count("/") + 1) if (end := path.split("/", n)[-1]).strip("*/")
+        ]
+        for path in paths
+    }
+    counts = Counter(itertools.chain(*endings.values()))
+    return {path: next((x for x in ends if counts[x] > 1), path) for path, ends in endings.items()}
 
 
 def nbytes(group: Sequence[Tensor]) -> int:

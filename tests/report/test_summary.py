@@ -117,6 +117,15 @@ def test_a_pattern_matches_all_that_it_stands_for(names, pattern):
     assert fnmatch.filter(names, pattern) == names
 
 
+def test_a_weight_folds_with_its_moments_and_not_with_its_neighbours():
+    names = ["query", "key", "value", "out", "up", "down", "gate"]
+    tree = {name: {"kernel": {"value": shaped(7, 7)}} for name in names}
+    args = [{"params": tree, "mu": tree, "nu": tree}]
+    plan = planned(fn=lambda a: jax.tree.map(jnp.sin, a), args=args)
+    rows = [row.partition(" float32")[0] for row in section(str(plan), "Arguments")]
+    assert rows == [f"a/*/{name}/kernel/value (x3)" for name in sorted(names)]
+
+
 def test_many_different_arrays_still_fit_and_are_accounted_for():
     tree = {"k" * n: shaped(4 * n) for n in range(1, 41)}
     plan = planned(fn=lambda a, b: sum(map(jnp.sum, a.values())) + b, args=(tree, shaped()))
