@@ -28,6 +28,8 @@ class Prices:
         """For each kind that the compiler combines, how many bytes share one latency."""
         self.overlapped = overlapped
         """The kinds that can hide behind compute."""
+        self.discounts = bool(combined_bytes) or model.slowdowns.collectives > 1
+        """Whether any collective is cheaper when it is `combined`."""
         self._known: dict[tuple[str, Axes, int, bool], float] = {}
 
     def nbytes(self, kind: str, size: int, dtype: Any) -> int:
@@ -46,8 +48,11 @@ class Prices:
         if kind in self.forbidden or (kind == REDUCE_SCATTER and not self.model.can_scatter(axes)):
             return math.inf
         seconds = self.model.collective_seconds(kind, axes, nbytes)
-        threshold = self.combined_bytes.get(kind, 0)
-        if combined and nbytes < threshold:
-            share = max(nbytes / threshold, _LEAST_SHARE)
-            seconds -= self.model.collective_seconds(kind, axes, 0) * (1 - share)
+        if combined:
+            # Devices do not stand idle at a collective that nothing waits for.
+            share = 1 / self.model.slowdowns.collectives
+            if nbytes < (threshold := self.combined_bytes.get(kind, 0)):
+                share *= max(nbytes / threshold, _LEAST_SHARE)
+            if share < 1:
+                seconds -= self.model.collective_seconds(kind, axes, 0) * (1 - share)
         return max(float(seconds), 0.0)

@@ -182,7 +182,7 @@ class Router:
             shape = _Shape(most, kind.size, kind.dtype, kind.itemsize, kind.size in kind.shape)
             self._shapes[kind] = shape, order
         shape, kept = self._shapes[kind]
-        key = (shape, partial, combined and bool(self.prices.combined_bytes))
+        key = (shape, partial, combined and self.prices.discounts)
         if key not in self._maps:
             self._maps[key] = _Map(self, *key)
         return self._maps[key], kept
