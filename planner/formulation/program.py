@@ -15,6 +15,8 @@ from planner.rules.einsum import Einsum, joined
 from planner.rules.registry import RuleBook
 
 _MERGES = ("add", "add_any", "sub")
+_LATENCY_BOUND = 2**20
+"""Bytes. A smaller sum that a loop stacks may be reduced after it, to pay one latency for all."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,7 +171,9 @@ class _Chains:
             return merges or bool(self.rules[unit[0]].summed) or self.goes_on(first.results[0])
         sources = [op for index in unit if (op := graph.ops[index]).role is Role.SOURCE]
         if graph.ports[first.port].crossing is Crossing.STACKED:
-            return self.goes_on(sources[0].results[0])
+            (stack,), each_trip = sources[0].results, graph.types[first.operands[0]]
+            small = each_trip.nbytes <= _LATENCY_BOUND and graph.scopes[first.scope].trips > 1
+            return self.goes_on(stack) or (small and bool(graph.uses[stack]))
         inner = [op for op in sources if not graph.is_outer(op)]
         return len(inner) == 1 and not self.batched(inner[0]) and self.goes_on(inner[0].results[0])
 

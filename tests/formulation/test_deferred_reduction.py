@@ -9,6 +9,8 @@ import planner
 from benchmarks.models import llama
 from tests.helpers import (
     abstract_mesh,
+    array,
+    check,
     mesh_of,
     plain,
     shaped,
@@ -57,3 +59,23 @@ def test_through_a_scan_over_checkpointed_layers_in_bfloat16():
     weights = sum(4 * leaf.size for leaf in jax.tree.leaves(case.args[0]["params"]))
     compiled = planned(case).plan(*case.args).verify().compiled
     assert reductions(compiled.collectives) <= 1.1 * weights
+
+
+@pytest.mark.parametrize(("disable", "calls"), [((), 1), (("deferred_reduction",), 6)])
+def test_small_gradients_of_scanned_layers_share_one_latency(disable, calls):
+    def gradient(scales, x):
+        def loss(scales):
+            return jax.lax.scan(lambda x, s: (jnp.tanh(x * s), None), x, scales)[0].sum()
+
+        return jax.grad(loss)(scales)
+
+    plan = check(
+        gradient,
+        array(6, 3),
+        array(64, 3),
+        mesh=mesh_of(8),
+        profile=plain(latency=1e-6, memory_bandwidth=1e6),
+        in_shardings=(P(), P("x")),
+        disable=disable,
+    )
+    assert sum(each.trips for each in plan.verify().compiled.collectives) == calls
