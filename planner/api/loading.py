@@ -36,10 +36,10 @@ def load(
     with team.reporting():
         file = documents.as_path(path)
         saved = team.first(Topic.LOAD, documents.read(file) if team.leads else None)
-        return _loaded(saved, f"The plan {file}", fn, mesh, options)
+        return from_document(saved, f"The plan {file}", fn, mesh, options)
 
 
-def _loaded(
+def from_document(
     saved: documents.Document, name: str, fn: Callable[..., Any], mesh: Any, options: dict[str, Any]
 ) -> Planned:
     kept = saved["options"]

@@ -31,13 +31,14 @@ from planner.errors import PlannerError, PlannerWarning
 from planner.solver import check_solver
 
 _MOST_AXES = 5
-_settings = operator.attrgetter(
+SETTINGS = (
     "jax_default_matmul_precision",
     "jax_default_prng_impl",
     "jax_enable_x64",
     "jax_threefry_partitionable",
 )
 """Those that change what a function traces to."""
+_settings = operator.attrgetter(*SETTINGS)
 _describe = operator.attrgetter("shape", "dtype", "weak_type", "sharding")
 
 

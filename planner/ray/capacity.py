@@ -1,0 +1,80 @@
+"""Finds out whether Ray can place all the workers. Ray Train itself would try for ever."""
+
+import ray
+from ray.train import ScalingConfig
+from ray.util import tpu
+from ray.util.placement_group import PlacementGroup
+
+from planner.errors import PlannerError
+from planner.ray.scaling import num_slices
+
+_REMEDY = (
+    "Nothing stays reserved. Plan for a smaller Cluster, add or free nodes, or raise "
+    "resource_timeout_s if an autoscaler or a queue needs longer."
+)
+
+
+def wait_for(scaling: ScalingConfig, seconds: float | None) -> None:
+    """Reserves what the workers need and lets it go. An autoscaler sees the demand meanwhile."""
+    (_try_slices if scaling.use_tpu else _try_hosts)(scaling, seconds)
+
+
+def _try_slices(scaling: ScalingConfig, seconds: float | None) -> None:
+    kind, wanted = (scaling.topology, scaling.accelerator_type), num_slices(scaling)
+    try:
+        slices = tpu.SlicePlacementGroup(
+            *kind,
+            _bundle(scaling),
+            scaling.placement_strategy,
+            num_slices=wanted,
+            head_reservation_timeout_s=seconds,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise PlannerError(f"Ray cannot reserve such a slice: {error}. Choose another.") from None
+    except TimeoutError:
+        pass
+    else:
+        try:
+            if _placed(slices.placement_group, seconds):
+                return
+        finally:
+            slices.shutdown()
+    raise PlannerError(
+        f"Ray could not reserve {wanted} slice(s) of {scaling.accelerator_type} {scaling.topology} "
+        f"in {seconds:g} s, with {scaling.resources_per_worker} on each host. It has "
+        f"{tpu.get_num_tpu_slices(*kind)} whole slice(s) of that kind, busy or free. {_REMEDY}"
+    )
+
+
+def _try_hosts(scaling: ScalingConfig, seconds: float | None) -> None:
+    bundle, labels = _bundle(scaling), scaling.label_selector
+    try:
+        group = ray.util.placement_group(
+            [bundle] * scaling.num_workers,
+            scaling.placement_strategy,
+            bundle_label_selector=(
+                [labels] * scaling.num_workers if isinstance(labels, dict) else labels
+            ),
+        )
+    except ValueError as error:
+        raise PlannerError(f"Ray refuses this scaling_config: {error}") from None
+    try:
+        if _placed(group, seconds):
+            return
+    finally:
+        ray.util.remove_placement_group(group)
+    total = {name: ray.cluster_resources().get(name, 0) for name in bundle}
+    raise PlannerError(
+        f"Ray could not reserve {scaling.num_workers} worker(s) with {bundle} each in {seconds:g} "
+        f"s. Its nodes have {total} in all, busy or free. {_REMEDY}"
+    )
+
+
+def _bundle(scaling: ScalingConfig) -> dict[str, float]:
+    """One worker's resources as Ray Train asks for them, with the accelerator's type."""
+    return {name: total / scaling.num_workers for name, total in scaling.total_resources.items()}
+
+
+def _placed(group: PlacementGroup, seconds: float | None) -> bool:
+    ready, _ = ray.wait([group.ready()], timeout=seconds)
+    return bool(ready)
