@@ -164,6 +164,8 @@ class _Builder:
 
     def primitive(self, eqn: JaxprEqn, operands: tuple[int, ...], at: _Place) -> list[int]:
         """Adds an operation, unless it repeats one that XLA would merge it with."""
+        if eqn.primitive.name == "mul" and isinstance(eqn.invars[0], Literal):
+            operands = operands[::-1]  # between two scalars, a partial sum passes through the first
         key = (at.scope, at.phase, eqn.primitive, operands)
         for earlier in self._repeatable.get(key, ()):
             if earlier.eqn.params == eqn.params:
