@@ -15,13 +15,17 @@ from planner.errors import PlannerError
 _COMMANDS = (plan, solve, profile, backends)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a subcommand, and returns its exit status."""
-    parser = argparse.ArgumentParser(prog="planner", description="Finds shardings for JAX.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+def parser() -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser(prog="planner", description="Finds shardings for JAX.")
+    commands = whole.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for module in _COMMANDS:
         module.add_parser(commands)
-    arguments = parser.parse_args(argv)
+    return whole
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a subcommand, and returns its exit status."""
+    arguments = parser().parse_args(argv)
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()

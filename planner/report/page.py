@@ -159,7 +159,9 @@ def _explained(plan: Summary, details: Details) -> list[Markup]:
         ("Work that several devices repeat", ("Time", "Operation", "Over", "Why"), repeated),
     ]
     found = [
-        _section(title, _table(heads, rows, class_="scrolls"), *[prices] * ("Why" in heads))
+        _section(title, _table(heads, rows, class_="scrolls"), prices)
+        if "Why" in heads
+        else _section(title, _table(heads, rows, class_="scrolls sent"))
         for title, heads, rows in tables
         if rows
     ]

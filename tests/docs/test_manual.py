@@ -1,0 +1,112 @@
+"""The README and the pages under docs/: their links, their commands and their code."""
+
+import importlib.util
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import planner
+from planner import Cluster, cli
+from tests.backend.compilers import require
+from tests.docs import reader
+from tests.docs.pages import PAGES, ROOT, blocks, prose
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=[page.stem for page in pages])
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def commands(page):
+    """The arguments of each `planner` command in a block."""
+    lines = (line for block in blocks(page, "sh", "console") for line in block.code.splitlines())
+    found = (re.search(r"(?:^|[ /])planner (\w.*)", line) for line in lines)
+    return [shlex.split(match[1], comments=True) for match in found if match]
+
+
+@each(PAGES)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]*)\)", prose(page)):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"docs/([\w-]+\.md)", prose(PAGES[0])))
+    assert listed == {page.name for page in PAGES[1:]}
+
+
+def test_the_api_page_lists_every_name():
+    text = prose(ROOT / "docs/api.md")
+    members = [name for name in dir(planner.Plan) if not name.startswith("_")]
+    assert [x for x in (*planner.__all__, *members) if not re.search(rf"[`.]{x}[`(]", text)] == []
+
+
+@each(PAGES)
+def test_the_files_and_modules_that_are_named_exist(page):
+    text = page.read_text()
+    for name in re.findall(r"`([\w/]+\.py)`", text):
+        assert (ROOT / name).exists() or any(ROOT.glob(f"planner/**/{name}")), name
+    for name in re.findall(r"python -m (benchmarks[\w.]*)", text):
+        assert importlib.util.find_spec(name), name
+
+
+def test_the_commands_flags_exist():
+    found = [command for page in PAGES for command in commands(page)]
+    assert {"search", "solve", "profile"} <= {
+        cli.parser().parse_args(command).command for command in found
+    }
+
+
+def test_a_wrong_example_is_caught(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("<!-- not run: no hosts -->\n```python\n1 / 0\n```\n\n```python\n[][0]\n```\n")
+    with pytest.raises(IndexError) as caught:
+        reader.run(page, {})
+    assert caught.traceback[-1].lineno + 1 == 7
+    page.write_text("```pycon\n>>> 1 + 1\n3\n```\n")
+    with pytest.raises(AssertionError, match="other output"):
+        reader.run(page, {})
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs in a new process, and in a folder of its own that has the examples."""
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    env = {**os.environ, "HOME": str(tmp_path), "PYTHONPATH": path}
+
+    def run(*arguments):
+        options = {"cwd": tmp_path, "env": env, "capture_output": True, "text": True}
+        done = subprocess.run([sys.executable, *arguments], timeout=900, **options)
+        assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+        return done.stdout
+
+    return run
+
+
+@pytest.mark.slow
+@each([page for page in PAGES if blocks(page, "python", "pycon")])
+def test_the_python_runs(page, python):
+    if any(".verify()" in block.code for block in blocks(page, "python")):
+        require(Cluster("tpu-v5e", topology="2x2"))
+    python("-m", "tests.docs.reader", page)
+
+
+@pytest.mark.slow
+@each([page for page in PAGES if any(command[0] == "search" for command in commands(page))])
+def test_the_searches_from_the_shell_run(page, python):
+    code = "import sys; from tests.backend.compilers import go_offline; go_offline();"
+    code += "from planner.cli import main; sys.exit(main())"
+    for command in commands(page):
+        assert command[0] != "search" or "predicted time" in python("-c", code, *command)
