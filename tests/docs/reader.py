@@ -70,6 +70,8 @@ def run(page, scope):
 if __name__ == "__main__":
     page = Path(sys.argv[1])
     go_offline()
+    # These would look for a cloud, so a block that uses them must be marked as not run.
+    sys.modules["ray"] = jax.distributed.initialize = None
     # As many as the page's largest mesh has, less those for hardware that is not attached.
     jax.config.update("jax_num_cpu_devices", 16 if "make_mesh((4, 4)" in page.read_text() else 8)
     warnings.simplefilter("error", planner.PlannerWarning)
