@@ -29,7 +29,7 @@ _HOMES = {
     "nnx_search": "api.nnx",
     "register_backend": "backend.registry",
     "register_rule": "rules.registry",
-    "search": "api.planned",
+    "search": "api.searching",
     "shardable": "rules.shardable",
 }
 

@@ -39,7 +39,7 @@ def _facts(job: Job) -> dict[str, str]:
     """Profiles and memory may differ from host to host, since only one process searches."""
     target = job.target
     facts = {
-        "the mesh": str(dict(target.mesh.shape)),
+        "the mesh": "to be chosen" if job.meshes else str(dict(target.mesh.shape)),
         "the order of devices": str([device.id for device in target.device_mesh().devices.flat]),
         "the backend": f"{target.backend.name}, compiling with {target.compiler.name}",
         "disable": str(sorted(target.disabled)),

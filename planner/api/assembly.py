@@ -1,6 +1,7 @@
 """Puts a schedule and its layouts together as a `Plan`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jax.sharding import PartitionSpec
 
@@ -62,3 +63,8 @@ def assemble(
         stages.form,
         job.target.profile.name,
     )
+
+
+def with_choice(plan: Plan, notes: Sequence[str]) -> Plan:
+    """With what there is to say about the choice of its mesh."""
+    return replace(plan, _choice=tuple(notes), _notes=(*notes, *plan._notes))

@@ -57,6 +57,7 @@ def _key(job: Job) -> str:
             (target.backend.name, target.compiler.name, sorted(target.optimizations)),
             # Only a plan for attached devices has had its memory checked.
             (type(target.mesh).__name__, sorted(target.compiler_options.items())),
+            job.meshes is not None,
             (list(target.mesh.shape.items()), target.topology.levels, target.topology.axes),
             [getattr(profile, field.name) for field in dataclasses.fields(profile)],
         ]

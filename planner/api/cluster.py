@@ -4,10 +4,14 @@ import copy
 import dataclasses
 import math
 import os
+from collections.abc import Sequence
+from typing import Any
 
 from jax.sharding import AbstractMesh, AxisType
 
 from planner.api import lookup
+from planner.api.meshes.attached import attached_devices
+from planner.api.meshes.shapes import NAMES
 from planner.backend import registry
 from planner.backend.contract import Backend
 from planner.errors import PlannerError
@@ -17,7 +21,6 @@ from planner.hardware.collectives import KINDS
 from planner.hardware.profile import Profile
 from planner.hardware.topology import Request
 
-_AXIS_NAMES = "xyzw"
 _MAX_DEVICES = 2**20
 
 
@@ -29,6 +32,9 @@ class Cluster:
 
     `profile` is a name, a path or a `Profile`. Its backend decides which of the sizes apply, and
     raises for hardware that does not exist. `backend` overrides the one that the profile names.
+
+    Without `with_mesh`, the search chooses the mesh. If JAX has these very devices, the plan is on
+    them, and the planned function can be called.
     """
 
     def __init__(
@@ -95,15 +101,24 @@ class Cluster:
         costs = calibrated(self._backend.cost_model, lookup.priced_by(self._backend, topology))
         return costs.collective_seconds(kind, ("all",), nbytes)
 
+    def _devices(self) -> Sequence[Any]:
+        """Its devices if they are attached, in the grid's order."""
+        return attached_devices(self._backend, self._topology)
+
+    def _with_profile(self, profile: Profile) -> "Cluster":
+        other = Cluster(profile, backend=self._backend, **dataclasses.asdict(self._request))
+        other._axes = self._axes
+        return other
+
     def _mesh(self) -> AbstractMesh:
         """The mesh that was asked for, or else an axis for each level of the hardware."""
         axes = self._axes
         if not axes:
             sizes = [size for size in self._topology.grid if size > 1] or [1]
-            last = len(_AXIS_NAMES) - 1
+            last = len(NAMES) - 1
             if len(sizes) > last:
                 sizes[last:] = [math.prod(sizes[last:])]
-            axes = dict(zip(_AXIS_NAMES, sizes, strict=False))
+            axes = dict(zip(NAMES, sizes, strict=False))
         return AbstractMesh(tuple(axes.values()), tuple(axes), (AxisType.Auto,) * len(axes))
 
     def _key(self) -> tuple[object, ...]:

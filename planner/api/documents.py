@@ -12,7 +12,7 @@ from planner.hardware import fields, files
 
 FORMAT = 1
 MAX_BYTES = 256 * 2**20
-_LISTED = ("arguments", "results", "operations")
+_LISTED = ("mesh_choice", "arguments", "results", "operations")
 
 Document = dict[str, Any]
 

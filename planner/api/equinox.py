@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from planner.api import options as checks
-from planner.api.planned import Planned, search
+from planner.api.planned import Planned
+from planner.api.searching import search
 from planner.api.signature import Statics, flatten
 from planner.errors import PlannerError
 from planner.hardware import fields

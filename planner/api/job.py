@@ -1,7 +1,8 @@
 """What one search starts from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -11,6 +12,9 @@ from planner.api.target import Target
 from planner.api.tracing import Traced
 from planner.graph.build import build_graph
 from planner.graph.ir import Graph
+
+if TYPE_CHECKING:
+    from planner.api.meshes.candidates import Candidates
 
 Given = NamedSharding | PartitionSpec | None
 EARLIER = "the layouts of this function's first plan"
@@ -27,7 +31,15 @@ class Job:
     out_shardings: Sequence[Given]
     earlier: Mapping[int, PartitionSpec]
     """By argument: the layouts that an earlier signature's plan left the arrays in."""
+    meshes: "Candidates | None" = None
+    """If the mesh is still to be chosen. The target's is then only the first to try."""
     _graphs: dict[tuple[Traced, bool], Graph] = field(default_factory=dict, repr=False)
+
+    def on(self, axes: Mapping[str, int]) -> "Job":
+        """With its mesh settled as this one, unless it is settled already."""
+        if self.meshes is None:
+            return self
+        return replace(self.meshes.job(axes), options=self.options)
 
     def graph(self, annotations: bool) -> Graph:
         """The user's program, before the planner has done anything to it. Copies share it."""

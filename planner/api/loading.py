@@ -11,8 +11,9 @@ from planner.api import documents
 from planner.api.cluster import Cluster
 from planner.api.equinox import filter_search
 from planner.api.nnx import nnx_search
-from planner.api.planned import Planned, search
+from planner.api.planned import Planned
 from planner.api.restoring import check_mesh
+from planner.api.searching import search
 from planner.api.target import resolve
 from planner.api.team import Team, Topic
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from planner.api.planned import Planned, search
+from planner.api.planned import Planned
+from planner.api.searching import search
 from planner.api.signature import Statics
 from planner.errors import PlannerError
 

@@ -7,7 +7,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from planner.api import refusals, shardings
 from planner.api.assembly import assemble, result_arrays
-from planner.api.job import Given, Job
+from planner.api.job import Given
 from planner.api.plan import Plan
 from planner.api.stages import Stages
 from planner.backend.compiled import read_peak
@@ -35,9 +35,9 @@ Measure = Callable[[Plan], int | None]
 
 
 class Pipeline:
-    def __init__(self, job: Job, progress: Progress, measure: Measure) -> None:
-        self.job, self.progress, self.measure = job, progress, measure
-        self._use(Stages(job, time.monotonic() + job.options.time_limit, progress))
+    def __init__(self, stages: Stages, progress: Progress, measure: Measure) -> None:
+        self.job, self.progress, self.measure = stages.job, progress, measure
+        self._use(stages)
 
     def _use(self, stages: Stages) -> None:
         self.stages = stages

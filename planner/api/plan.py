@@ -42,6 +42,8 @@ class Plan:
     _form: Form
     _profile: str
     """The name of the profile that priced it."""
+    _choice: tuple[str, ...] = ()
+    """Those of the notes that say how the mesh was chosen."""
 
     @property
     def mesh(self) -> Mesh | AbstractMesh:

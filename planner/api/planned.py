@@ -1,36 +1,34 @@
-"""`search`, and the `Planned` function that it returns."""
+"""`Planned`: the function that `search` returns."""
 
 import functools
 import itertools
 import operator
-import os
 import types
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from planner import compat
-from planner.api import options as checks
 from planner.api import shardings
 from planner.api import signature as signatures
+from planner.api.continuity import earlier_layouts, serves
 from planner.api.feeding import spread
 from planner.api.job import Job
+from planner.api.meshes.candidates import open_job
 from planner.api.mutation import Watch
 from planner.api.options import Options
 from planner.api.plan import Plan
-from planner.api.signature import HOST, Place, Signature, Statics, flatten
+from planner.api.signature import HOST, Signature, Statics, flatten
 from planner.api.sources import plan_for
-from planner.api.target import Target, resolve
-from planner.api.team import Team, Topic
+from planner.api.target import Target
+from planner.api.team import Team
 from planner.api.tracing import trace
 from planner.errors import PlannerError, PlannerWarning
-from planner.solver import check_solver
 
-_MOST_AXES = 5
 SETTINGS = (
     "jax_default_matmul_precision",
     "jax_default_prng_impl",
@@ -40,93 +38,6 @@ SETTINGS = (
 """Those that change what a function traces to."""
 _settings = operator.attrgetter(*SETTINGS)
 _describe = operator.attrgetter("shape", "dtype", "weak_type", "sharding")
-
-
-def search(
-    fn: Callable[..., Any],
-    mesh: Any,
-    *,
-    in_shardings: Any = None,
-    out_shardings: Any = None,
-    static_argnums: int | Sequence[int] = (),
-    static_argnames: str | Iterable[str] = (),
-    donate_argnums: int | Sequence[int] = (),
-    donate_argnames: str | Iterable[str] = (),
-    compiler_options: Mapping[str, Any] | None = None,
-    constraints: Iterable[Any] = (),
-    backend: Any = None,
-    profile: Any = None,
-    memory_limit: int | str | None = None,
-    time_limit: float = 60,
-    solver: Any = "highs",
-    disable: Iterable[str] = (),
-    cache_dir: str | os.PathLike[str] | None = None,
-) -> "Planned":
-    """Stands where `jax.jit` stood, and finds the shardings for `fn` on `mesh`.
-
-    ```python
-    step = planner.search(train_step, mesh, donate_argnums=0)
-    state, loss = step(state, batch)
-    print(step.plan(state, batch))
-    ```
-
-    Args:
-      fn: A pure function of arrays and pytrees.
-      mesh: A `Mesh`, an `AbstractMesh` with a `profile`, or a `Cluster`.
-      in_shardings, out_shardings: Pytree prefixes as in `jax.jit`. `None` searches that part.
-      static_argnums, static_argnames, donate_argnums, donate_argnames: As in `jax.jit`.
-      compiler_options: XLA options, which override the backend's.
-      constraints: `Pin`, `BatchOn`, `DataParallel`, `Forbid`, `Like` and `IgnoreAnnotations`.
-      backend: A name or a `Backend`. By default the profile's, or else the devices'.
-      profile: A name, a path or a `Profile`. By default the devices'.
-      memory_limit: For one device, in bytes or like "14GiB". By default the profile's memory.
-      time_limit: Seconds after which the best plan so far is taken.
-      solver: "highs", "pulp", or a PuLP solver object.
-      disable: Names of optimizations not to use.
-      cache_dir: A folder in which plans are kept, so that a restarted job skips the search.
-    """
-    team = Team.of(mesh)
-    with team.reporting():
-        parameters = checks.parameters_of(fn)
-        target = resolve(
-            mesh,
-            backend=backend,
-            profile=profile,
-            disable=disable,
-            compiler_options=compiler_options,
-        )
-        if sum(size > 1 for size in target.mesh.axis_sizes) > _MOST_AXES:
-            raise PlannerError(
-                f"The mesh {dict(target.mesh.shape)} has more than {_MOST_AXES} axes longer than "
-                "one. Merge axes that run over the same links."
-            )
-        check_solver(solver)
-        static = checks.selection(parameters, "static", static_argnums, static_argnames)
-        donated = checks.selection(parameters, "donate", donate_argnums, donate_argnames)
-        if both := sorted(static.names & donated.names):
-            raise PlannerError(
-                f"The argument {both[0]} is both static and donated. Make it only one."
-            )
-        named = fn.func if isinstance(fn, functools.partial) else fn
-        options = Options(
-            getattr(named, "__name__", type(named).__name__),
-            *checks.positional_names(parameters),
-            static=static,
-            donated=donated,
-            in_shardings=tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings,
-            out_shardings=out_shardings,
-            constraints=checks.checked_constraints(constraints),
-            memory_limit=(
-                target.profile.memory_bytes
-                if memory_limit is None
-                else checks.parsed_bytes(memory_limit)
-            ),
-            time_limit=checks.checked_time(time_limit),
-            solver=solver,
-            cache_dir=checks.checked_folder(cache_dir),
-        )
-    team.share(Topic.SEARCH)
-    return Planned(fn, target, options)
 
 
 class _Dispatch(NamedTuple):
@@ -204,7 +115,9 @@ class Planned:
         if not isinstance(self._target.mesh, Mesh):
             raise PlannerError(
                 f"{self._options.name} was planned for a mesh without devices, so it cannot be "
-                "called. Use .plan(...) to see, lower or compile it, or search on a real Mesh."
+                "called. Use .plan(...) to see, lower or compile it, or search on a real Mesh, "
+                f"or on a Cluster of the attached devices: {jax.device_count()} of the kind "
+                f"{jax.devices()[0].device_kind!r}."
             )
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
             raise PlannerError(
@@ -248,9 +161,13 @@ class Planned:
         signature, given = self._signature(leaves, tree, statics, extra)
         typed = self._typed(given, leaves)
         for plan in self._plans[signature]:
-            if _serves(plan, typed):
+            if serves(plan, typed):
                 return plan
-        plan = plan_for(self._job(signature, tree.unflatten(leaves), given, typed))
+        build = functools.partial(self._job, signature, tree.unflatten(leaves), given, typed)
+        target = self._target
+        is_open = target.cluster is not None and not target.cluster._axes
+        plan = plan_for(open_job(target, self._options, build) if is_open else build(target))
+        self._target = plan._job.target  # state could not keep its layout on another mesh
         self._plans[signature].append(plan)
         return plan
 
@@ -287,36 +204,18 @@ class Planned:
                 specs.append(None if isinstance(leaf, jax.ShapeDtypeStruct) else PartitionSpec())
         return specs
 
-    def _job(self, signature: Signature, dynamic: Any, given: list[Any], typed: list[Any]) -> Job:
-        mesh = self._target.mesh
+    def _job(
+        self, signature: Signature, dynamic: Any, given: list[Any], typed: list[Any], target: Target
+    ) -> Job:
+        mesh = target.mesh
         body = functools.partial(self._run, statics=signature.statics, extra=signature.extra)
         traced = trace(body, signature, mesh, typed)
         places = signatures.argument_places(self._options, dynamic, signature.statics)
         outs = shardings.leaf_shardings(
             "out_shardings", self._out_shardings(), traced.results, mesh
         )
-        earlier = _earlier_layouts(itertools.chain(*self._plans.values()), places, signature)
-        return Job(self._options, self._target, signature, traced, places, given, outs, earlier)
-
-
-def _serves(plan: Plan, typed: Sequence[PartitionSpec | None]) -> bool:
-    """The plan for code that may depend on its arguments' specs serves only those that it was
-    traced for, and those that its own results have."""
-    traced = plan._executable.traced
-    return not traced.given or all(
-        spec is None
-        or any(
-            NamedSharding(plan.mesh, spec).is_equivalent_to(known, len(array.shape))
-            for known in (NamedSharding(plan.mesh, first), wanted)
-        )
-        for spec, first, wanted, array in zip(
-            typed,
-            traced.given,
-            plan._argument_shardings,
-            plan._executable.signature.arrays,
-            strict=True,
-        )
-    )
+        earlier = earlier_layouts(itertools.chain(*self._plans.values()), places, signature)
+        return Job(self._options, target, signature, traced, places, given, outs, earlier)
 
 
 def _described(leaves: list[Any]) -> Hashable:
@@ -329,26 +228,3 @@ def _described(leaves: list[Any]) -> Hashable:
             array = signatures.abstract(leaf)
             described.append((type(leaf), array, array and getattr(leaf, "sharding", None)))
     return tuple(described)
-
-
-def _earlier_layouts(
-    plans: Iterable[Plan], places: Sequence[Place], signature: Signature
-) -> dict[int, PartitionSpec]:
-    """The layouts that earlier plans gave to state, and to arguments that have not changed."""
-    found: dict[int, PartitionSpec] = {}
-    by_argument: dict[str, list[int]] = defaultdict(list)
-    for number, place in enumerate(places):
-        by_argument[place.keys[0]].append(number)
-    for plan in plans:
-        state = {plan._paths[number] for number in plan._state}
-        for numbers in by_argument.values():
-            same = {
-                n: leaf.sharding.spec
-                for n in numbers
-                if (leaf := plan._leaves.get(places[n].path)) is not None
-                and (leaf.shape, leaf.dtype) == signature.arrays[n][:2]
-            }
-            for n, spec in same.items():
-                if len(same) == len(numbers) or places[n].path in state:
-                    found.setdefault(n, spec)
-    return found

@@ -10,7 +10,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from planner.api import saving
-from planner.api.assembly import assemble, result_arrays
+from planner.api.assembly import assemble, result_arrays, with_choice
 from planner.api.documents import Document
 from planner.api.job import Job
 from planner.api.plan import Plan
@@ -37,6 +37,7 @@ def restore(job: Job, saved: Document, name: str, *, foreign: bool = False) -> P
     """`name` is what errors call the saved plan. A `foreign` one was not searched for under this
     job's constraints and memory limit, so it is checked against them."""
     program, predicted = saved["program"], saved["predicted"]
+    job = job.on(dict(saved["mesh"]))
     check_mesh(job.target.mesh, saved, name)
     stages = Stages(job, math.inf, form=Form(*(program[field] for field in Form._fields)))
     count = len(job.places)
@@ -73,7 +74,7 @@ def restore(job: Job, saved: Document, name: str, *, foreign: bool = False) -> P
     plan = replace(plan, _memory_limit=limit, _profile=saved["hardware"]["profile"])
     if foreign:
         _check_demands(stages, plan, name)
-    return plan
+    return with_choice(plan, saved["mesh_choice"])
 
 
 def with_saved_layouts(job: Job, saved: Document, why: Outdated) -> Job:

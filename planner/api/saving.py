@@ -33,6 +33,7 @@ def document_of(plan: "Plan") -> documents.Document:
         {
             "function": job.options.name,
             "mesh": [list(axis) for axis in plan.mesh.shape.items()],
+            "mesh_choice": list(plan._choice),
             "hardware": {"profile": plan._profile, "compiler": job.target.compiler.name},
             "predicted": {
                 "compute_seconds": _rounded(plan.compute_seconds),

@@ -2,13 +2,16 @@
 
 import contextlib
 import gc
+import time
 from collections.abc import Iterator
 
 from planner.api import pipeline
 from planner.api.cache import cached
 from planner.api.job import Job
+from planner.api.meshes.choice import chosen
 from planner.api.plan import Plan
 from planner.api.restoring import Outdated, restore, with_saved_layouts
+from planner.api.stages import Stages
 from planner.api.team import Team
 from planner.api.together import plan_together
 from planner.report.progress import Progress
@@ -26,7 +29,10 @@ def plan_for(job: Job) -> Plan:
 def _found(job: Job, measure: pipeline.Measure) -> Plan:
     def searched() -> Plan:
         with Progress(job.options.name) as progress:
-            return pipeline.Pipeline(job, progress, measure).plan()
+            if job.meshes is not None:
+                return chosen(job, progress, measure)
+            stages = Stages(job, time.monotonic() + job.options.time_limit, progress)
+            return pipeline.Pipeline(stages, progress, measure).plan()
 
     if job.options.saved:
         try:

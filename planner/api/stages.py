@@ -1,7 +1,8 @@
 """Builds the stages that do not depend on a choice, from a traced function up to its search."""
 
+import copy
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -14,16 +15,15 @@ from planner.api.state import state_pairs
 from planner.api.target import Target
 from planner.backend import optimization
 from planner.errors import PlannerError
-from planner.formulation.constraints import Forbid, IgnoreAnnotations
+from planner.formulation.constraints import Forbid
 from planner.formulation.lifetimes import Lifetimes, lifetimes, stored_peak
 from planner.formulation.nodes import group_nodes
 from planner.formulation.paths import Leaf
 from planner.formulation.pins import Pins
 from planner.formulation.program import Program, build_program
 from planner.formulation.rounds import Search
-from planner.formulation.structure import build_structure
+from planner.formulation.structure import Structure, build_structure
 from planner.formulation.tables import Tables
-from planner.graph.build import build_graph
 from planner.graph.casts import hoist_casts
 from planner.graph.ir import Graph, Role
 from planner.graph.scatters import fold_scatters
@@ -59,19 +59,18 @@ class Stages:
         form: Form | None = None,
     ) -> None:
         """Without a `form`, casts leave their loops unless it is `frugal` or memory is short."""
-        self.job, self.deadline = job, deadline
         options, target = job.options, job.target
         used = target.optimizations
         annotations, hoists, deferred = form or (
-            not any(isinstance(each, IgnoreAnnotations) for each in options.constraints),
+            options.annotations,
             not frugal and target.mesh.size > 1,
             optimization.DEFERRED_REDUCTION in used,
         )
-        graph = fold_scatters(build_graph(job.traced.jaxpr, annotations=annotations))
+        graph = fold_scatters(job.graph(annotations))
         _check(graph, target)
         self.results = job.traced.places
         self.paths = tuple(place.path for place in (*job.places, *self.results))
-        self.state = dict(state_pairs(graph, job.places, self.results))
+        self._pairs = dict(state_pairs(graph, job.places, self.results))
         donated = frozenset(
             port for port, place in zip(graph.arguments, job.places, strict=True) if place.donated
         )
@@ -88,24 +87,43 @@ class Stages:
                 hoisted, (program, lives) = graph, analysed(graph)
         self.form = Form(annotations, hoisted is not graph, deferred)
         self.graph = program.graph
+        self._program, self._lives, self._progress = program, lives, progress
+        self._structure: tuple[Any, Structure] | None = None
+        self._lay(job, deadline)
 
-        self.pins = self._pins(program)
+    def on(self, job: Job, deadline: float) -> "Stages":
+        """For the same trace and options on another mesh of as many devices, with a new search."""
+        other = copy.copy(self)
+        vars(other).pop("notes", None)
+        other._lay(job, deadline)
+        return other
+
+    def _lay(self, job: Job, deadline: float) -> None:
+        """Builds what depends on the mesh."""
+        self.job, self.deadline, self.state = job, deadline, self._pairs
+        options, target, graph = job.options, job.target, self.graph
+        self.pins = self._pins(self._program)
         program, fixed, pairs = self.pins.resolve()
         linked = {argument for argument, _ in pairs}
         self.state = {a: b for a, b in self.state.items() if graph.arguments[a] in linked}
-        structure = build_structure(
-            program,
-            group_nodes(program, fixed, pairs),
-            lives,
-            target.costs,
-            devices=target.mesh.size,
-            limit=options.memory_limit,
-            overlap=optimization.OVERLAP in used,
-        )
+        demands = fixed, pairs, program.spread, program.apart, program.regathered
+        if self._structure is not None and self._structure[0] == demands:
+            structure = self._structure[1]
+        else:
+            structure = build_structure(
+                program,
+                group_nodes(program, fixed, pairs),
+                self._lives,
+                target.costs,
+                devices=target.mesh.size,
+                limit=options.memory_limit,
+                overlap=optimization.OVERLAP in target.optimizations,
+            )
+            self._structure = demands, structure
         self.sizes = {name: size for name, size in target.mesh.shape.items() if size > 1}
         tables = Tables(Router(self.sizes, _prices(options, target)))
         self.search = Search(
-            structure, tables, deadline=deadline, solver=options.solver, progress=progress
+            structure, tables, deadline=deadline, solver=options.solver, progress=self._progress
         )
 
     @cached_property

@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from planner.api import lookup
 from planner.api.cluster import Cluster
+from planner.api.meshes.attached import arranged, as_priced
 from planner.backend import registry
 from planner.backend.contract import Backend
 from planner.backend.generic import guessed_profile
@@ -30,7 +31,7 @@ class Target:
     """A mesh on known hardware."""
 
     mesh: Mesh | AbstractMesh
-    """The user's own mesh, or an Auto `AbstractMesh` for a `Cluster`."""
+    """The user's own mesh, or one with Auto axes for a `Cluster`, on its devices if attached."""
     profile: Profile
     costs: CostModel
     optimizations: Mapping[str, Optimization]
@@ -45,6 +46,16 @@ class Target:
     disabled: frozenset[str]
     compiler_options: Mapping[str, Any]
     """The user's own."""
+    cluster: Cluster | None = None
+
+    def on(self, cluster: Cluster) -> "Target":
+        """With the same options on another cluster, or on another mesh of the same."""
+        return resolve(
+            cluster,
+            backend=self.backend,
+            disable=self.disabled,
+            compiler_options=self.compiler_options,
+        )
 
     @property
     def platform(self) -> str:
@@ -58,8 +69,7 @@ class Target:
     @cached_property
     def _found_mesh(self) -> Mesh:
         """Kept, because JAX cannot mix two sets of compile-only devices in one module."""
-        grid = np.array(self.compiler.devices(self.topology), object).reshape(self.topology.grid)
-        devices = grid[tuple(np.transpose(self.topology.places))].reshape(self.mesh.axis_sizes)
+        devices = as_priced(self.compiler.devices(self.topology), self.topology)
         return Mesh(devices, self.mesh.axis_names, axis_types=self.mesh.axis_types)
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
@@ -82,9 +92,10 @@ def resolve(
     """Checks these arguments of `search`, and fills in their defaults."""
     chosen = None if backend is None else registry.find_backend(backend)
     given = None if profile is None else lookup.find_profile(profile, chosen)
-    if isinstance(mesh, Cluster):
-        pricer, topology = _on_cluster(mesh, chosen, given)
-        mesh, compiler = mesh._mesh(), pricer
+    cluster = mesh if isinstance(mesh, Cluster) else None
+    if cluster is not None:
+        pricer, topology = _on_cluster(cluster, chosen, given)
+        mesh, compiler = _mesh_of(cluster), pricer
     elif isinstance(_checked(mesh), Mesh):
         pricer, topology, compiler = _on_devices(mesh, chosen, given)
     else:
@@ -109,6 +120,7 @@ def resolve(
         compile_with=_for_hook(hooks, off, compiler_options),
         disabled=frozenset(off),
         compiler_options=dict(compiler_options or {}),
+        cluster=cluster,
     )
 
 
@@ -141,6 +153,14 @@ def _on_cluster(
     if chosen is None:
         return cluster._backend, cluster._topology.with_mesh(shape)
     return chosen, chosen.topology(cluster._profile, cluster._request).with_mesh(shape)
+
+
+def _mesh_of(cluster: Cluster) -> Mesh | AbstractMesh:
+    mesh, devices = cluster._mesh(), cluster._devices()
+    if not devices:
+        return mesh
+    order = arranged(devices, cluster._topology.with_mesh(mesh.shape), cluster._backend)
+    return Mesh(order, mesh.axis_names, axis_types=mesh.axis_types)
 
 
 def _on_abstract_mesh(

@@ -16,6 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from planner import compat
+from planner.api.cluster import Cluster
 from planner.errors import PlannerError
 
 _LEAST_WORDS = 1024
@@ -51,6 +52,8 @@ class Team:
 
     @classmethod
     def of(cls, mesh: Any) -> "Team":
+        if isinstance(mesh, Cluster):
+            return cls(mesh._devices())
         return cls(mesh.devices.flat if isinstance(mesh, Mesh) else ())
 
     def share(self, topic: Topic, message: Any = None) -> dict[int, Any]:

@@ -1,7 +1,8 @@
 """Prices a structure over one set of candidates, as a `Problem` for the solver."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -47,6 +48,19 @@ class Decision:
 
     def copy(self, group: Group) -> Copy:
         return self.copies[group.node - len(self.assignments)]
+
+    def renamed(self, axes: Mapping[str, Axes]) -> "Decision":
+        """The same choices on a mesh that has one or more `axes` for each of this one's."""
+
+        @functools.cache
+        def each(groups: tuple[Axes, ...]) -> tuple[Axes, ...]:
+            return tuple(sum((axes[axis] for axis in group), ()) for group in groups)
+
+        copies = [
+            Copy(Layout(each(layout.dims), *each((layout.partial,))), mode)
+            for layout, mode in self.copies
+        ]
+        return Decision([each(assignment) for assignment in self.assignments], copies)
 
 
 @dataclass(frozen=True, eq=False)

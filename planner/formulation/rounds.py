@@ -8,7 +8,7 @@ them all if that problem is small enough.
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,6 +66,10 @@ class Search:
         self.axes = tuple(tables.sizes)
         self.every: Bundles = tuple((axis,) for axis in self.axes)
         self.timed_out = False
+        self.beaten = 0.0
+        """The bound at which a search gave way to its rival, if one has."""
+        self._found: dict[int, tuple[_Answer, int]] = {}
+        """By limit: the answer, and the limit that its problem had."""
         self._whole: Round | None = None
         self._bounds: dict[int, float] = {}
 
@@ -75,24 +79,43 @@ class Search:
             self._whole = formulate(self.structure, self.tables, self.every, None)
         return self._whole
 
-    def within(self, limit: int) -> Outcome | None:
+    def within(self, limit: int, rival: float = math.inf) -> Outcome | None:
         """The quickest schedule found whose predicted peak is at most `limit`.
 
         The problem leaves out some short-lived buffers, so a schedule may come out over the limit.
-        The search then runs again under a lower one.
+        The search then runs again under a lower one. It gives up once it is proven that none
+        is as quick as `rival`.
         """
+        if limit in self._found:
+            return self._outcome(self._found[limit][0])
         allowed, answer = limit, None
         for attempt in range(_TIGHTENINGS):
-            answer = self._quickest(allowed, answer)
-            if answer is None:
+            answer = self._quickest(allowed, answer, rival)
+            if answer is None or self.beaten:
                 return None
             outcome = self._outcome(answer)
             excess = outcome.prediction.peak_bytes - limit
             if excess <= 0:
+                self._found[limit] = answer, allowed
                 return outcome
             held = answer.solution.peak + self.structure.constant_bytes
             allowed = min(allowed, held) - math.ceil(excess * 1.5**attempt)
         return None
+
+    def adopt(self, other: "Search") -> None:
+        """Takes over what was found on the same mesh for another trace of the same program."""
+        self._found, self._bounds = dict(other._found), dict(other._bounds)
+
+    def after_split(self, coarse: "Search", axes: Mapping[str, Axes], rival: float) -> float:
+        """The cost after one round that frees the two axes which one of `coarse`'s has become.
+
+        `axes` has this mesh's axes for each of that one's. The rest stay as `coarse` found them.
+        """
+        found, limit = next(iter(coarse._found.values()))
+        base = replace(found, decision=found.decision.renamed(axes))
+        pair = max(axes.values(), key=len)
+        answer = self._solve(tuple((axis,) for axis in pair), base, limit, rival)
+        return answer.solution.cost if answer else math.inf
 
     def smallest(self) -> Outcome | None:
         """The schedule with the least memory, or `None` if the constraints allow none at all."""
@@ -144,11 +167,13 @@ class Search:
         except Infeasible:
             return None
         except NoAnswer:
-            self._expired()
+            if not self._expired() and bundles == self.every and rival < math.inf:
+                self.beaten = rival
             return None
         self.timed_out = self.timed_out or solution.timed_out
         if bundles == self.every:
             self._bounds[limit] = max(self._bounds[limit], solution.bound)
+            self.beaten = solution.bound if solution.bound > rival else 0.0
         return _Answer(current.decode(solution.choices), solution)
 
     def _halves(self) -> list[Bundles]:
@@ -157,15 +182,17 @@ class Search:
     def _pairs(self) -> list[Bundles]:
         return list(itertools.combinations(self.every[::-1], 2))
 
-    def _quickest(self, limit: int, start: _Answer | None) -> _Answer | None:
+    def _quickest(
+        self, limit: int, start: _Answer | None, rival: float = math.inf
+    ) -> _Answer | None:
         self._bounds.setdefault(limit, 0.0)
         if len(self.axes) <= 2:
-            return self._solve(self.every, start, limit)
+            return self._solve(self.every, start, limit, rival)
         best = None
         for bundles in self._halves():
             if best is None or not self._expired():
-                rival = best.solution.cost if best else math.inf
-                best = _better(best, self._solve(bundles, None, limit, rival))
+                cost = best.solution.cost if best else math.inf
+                best = _better(best, self._solve(bundles, None, limit, cost))
         if best is None:
             best = self._leanest()
             if best is None or best.solution.peak + self.structure.constant_bytes > limit:

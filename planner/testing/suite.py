@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from planner.api.cluster import Cluster
-from planner.api.planned import search
+from planner.api.searching import search
 from planner.api.target import Target, resolve
 from planner.backend import optimization, registry
 from planner.backend.contract import Backend

@@ -1,0 +1,1 @@
+"""Lays a mesh on a `Cluster`: which shape, and on which devices."""

@@ -1,0 +1,58 @@
+"""What the arguments of `search` say about a mesh that is still to be chosen."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from planner.api.cluster import Cluster
+from planner.api.meshes.shapes import NAMES
+from planner.errors import PlannerError
+from planner.formulation.constraints import BatchOn, Constraint, Like, Pin
+from planner.rules.manual import spec_axes
+
+NAMING = (
+    "The planner names the axes of a Cluster's mesh x, y, z and w, from the slowest links to the "
+    "fastest. To name your own, fix the mesh, as in cluster.with_mesh(data=4, model=8)."
+)
+
+
+def settled(cluster: Cluster, constraints: Sequence[Constraint], shardings: Any) -> Cluster:
+    """With the mesh of a `Like`'s plan or of a `NamedSharding`, which leave no choice."""
+    holders = [each.plan for each in constraints if isinstance(each, Like)]
+    holders += [each for each in jax.tree.leaves(shardings) if isinstance(each, NamedSharding)]
+    if cluster._axes or not holders:
+        return cluster
+    axes = dict(holders[0].mesh.shape)
+    if holders[0].mesh.size != cluster.num_devices:
+        raise PlannerError(
+            f"{holders[0]!r} is on the mesh {axes}, but {cluster!r} has {cluster.num_devices} "
+            "devices. Use one mesh for both."
+        )
+    return cluster.with_mesh(**axes)
+
+
+def named_rank(constraints: Sequence[Constraint], shardings: Any) -> int:
+    """How many axes a mesh needs, to have all that are named."""
+    rank = 0
+    for who, axis in _named(constraints, shardings):
+        if axis not in tuple(NAMES):
+            raise PlannerError(f"{who} names the axis {axis!r}. {NAMING}")
+        rank = max(rank, NAMES.index(axis) + 1)
+    return rank
+
+
+def _named(constraints: Sequence[Constraint], shardings: Any) -> Iterator[tuple[str, str]]:
+    specs = [(repr(each), each.spec) for each in constraints if isinstance(each, Pin)]
+    specs += [
+        (repr(each), PartitionSpec(each.axes)) for each in constraints if isinstance(each, BatchOn)
+    ]
+    specs += [
+        (f"The sharding {each}", each)
+        for each in jax.tree.leaves(shardings)
+        if isinstance(each, PartitionSpec)
+    ]
+    for who, spec in specs:
+        entries = [entry for entry in spec if entry is not PartitionSpec.UNCONSTRAINED]
+        yield from ((who, axis) for entry in entries for axis in spec_axes(entry))

@@ -1,0 +1,61 @@
+"""Finds out whether the slowest link holds every plan back, by searching once more without it."""
+
+import math
+from dataclasses import replace
+
+from planner.api.meshes.trials import Trials
+from planner.hardware.profile import Link
+from planner.hardware.topology import Topology
+from planner.report import text
+
+
+def time_without(trials: Trials) -> float:
+    """A step's time if the slowest link were as fast as the next, where that might matter."""
+    links = _links(trials.job.target.topology)
+    if links is None or not trials.leaders:
+        return math.inf
+    _, stages = trials.leaders[2 if 2 in trials.leaders else min(trials.leaders)]
+    slow, inner, groups = links
+    wanted = _dominated_below(trials.times()[0], groups)
+    if stages.search.structure.least_seconds > wanted or trials.expired():
+        return math.inf
+    target = stages.job.target
+    assert target.cluster is not None
+    quick = replace(slow, latency=inner.latency, bandwidth=inner.bandwidth)
+    profile = replace(
+        target.profile,
+        links=tuple(quick if each == slow else each for each in target.profile.links),
+    )
+    job = replace(stages.job, target=target.on(target.cluster._with_profile(profile)))
+    outcome = trials.moved(stages, job).search.within(trials.limit, wanted)
+    return outcome.prediction.seconds if outcome else math.inf
+
+
+def notes(topology: Topology, seconds: float, without: float) -> list[str]:
+    links = _links(topology)
+    if links is None or without > _dominated_below(seconds, links[2]):
+        return []
+    slow, inner, groups = links
+    return [
+        f"The slow link, {slow.name}, dominates every plan: were it as fast as {inner.name}, a "
+        f"step would take {text.seconds(without)}, not {text.seconds(seconds)}.",
+        "What would help: a larger batch or gradient accumulation, for more work between "
+        "exchanges; gradients in a narrower type; a faster link; or the same devices in fewer "
+        f"than {groups} groups on {inner.name}.",
+    ]
+
+
+def _dominated_below(seconds: float, groups: int) -> float:
+    """A link can cost no more than leaving all groups but one unused would. It dominates if it
+    costs half of that."""
+    return seconds * (1 + 1 / groups) / 2
+
+
+def _links(topology: Topology) -> tuple[Link, Link, int] | None:
+    """The outermost link in use, the faster one within, and how many groups the first joins."""
+    levels = [level for level in topology.levels if level.size > 1]
+    inner = [level.link for level in levels if level.link != levels[0].link]
+    if not inner or inner[0].bandwidth <= levels[0].link.bandwidth:
+        return None
+    slow = levels[0].link
+    return slow, inner[0], math.prod(level.size for level in levels if level.link == slow)
