@@ -37,11 +37,10 @@ def notes(topology: Topology, seconds: float, without: float) -> list[str]:
         return []
     slow, inner, groups = links
     return [
-        f"The slow link, {slow.name}, dominates every plan: were it as fast as {inner.name}, a "
-        f"step would take {text.seconds(without)}, not {text.seconds(seconds)}.",
-        "What would help: a larger batch or gradient accumulation, for more work between "
-        "exchanges; gradients in a narrower type; a faster link; or the same devices in fewer "
-        f"than {groups} groups on {inner.name}.",
+        f"The slow link, {slow.name}, dominates every plan: as fast as {inner.name}, it would "
+        f"give {text.seconds(without)} a step.",
+        "What would help: a larger batch or gradient accumulation, gradients in a narrower type,",
+        f"a faster {slow.name}, or these devices in fewer than {groups} groups on {inner.name}.",
     ]
 
 
