@@ -97,7 +97,7 @@ def test_attached_chips_cost_what_was_priced(profile, topology, slices, shape):
 def test_with_a_big_batch_only_gradients_cross_between_slices():
     cluster = require(Cluster("tpu-v5e", topology="2x2", num_slices=2))
     config = llama.Config(layers=1, width=128, hidden=256, heads=1, kv_heads=1, head_dim=128)
-    config = dataclasses.replace(config, batch=1024, sequence=128)
+    config = dataclasses.replace(config, batch=4096, sequence=128)
     case, options = llama.build(config, abstract=True), quick_options("llama", "tpu")
     planned = planner.search(case.step, cluster, donate_argnums=0, compiler_options=options)
     plan = planned.plan(*case.args)

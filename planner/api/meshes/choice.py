@@ -19,7 +19,7 @@ from planner.api.plan import Plan
 from planner.errors import DoesNotFit
 from planner.report.progress import Progress
 
-_SPLITS = {3: (6, 0.01), 4: (2, 0.03)}
+_SPLITS = {3: (4, 0.01), 4: (2, 0.03)}
 """By number of axes: how many shapes get a round, and the share of a step that it must save."""
 _FINALISTS = 3
 """The most shapes to compile, if the compiler's peak makes the best one's plan slower."""

@@ -28,9 +28,9 @@ class Trial(NamedTuple):
     """A step's time, or for a shape that is beaten a bound on it."""
 
     @property
-    def rank(self) -> tuple[float, int]:
-        """Of two that differ only by rounding, the one with fewer axes is better."""
-        return float(f"{self.seconds:.9g}"), len(self.shape)
+    def rank(self) -> float:
+        """Of two that differ only by rounding, the one that was tried first stays the better."""
+        return float(f"{self.seconds:.9g}")
 
 
 def choice_notes(winner: Trial, trials: Sequence[Trial], topology: Topology) -> list[str]:

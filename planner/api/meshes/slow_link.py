@@ -35,12 +35,12 @@ def notes(topology: Topology, seconds: float, without: float) -> list[str]:
     links = _links(topology)
     if links is None or without > _dominated_below(seconds, links[2]):
         return []
-    slow, inner, groups = links
+    slow, inner, _ = links
     return [
         f"The slow link, {slow.name}, dominates every plan: as fast as {inner.name}, it would "
         f"give {text.seconds(without)} a step.",
         "What would help: a larger batch or gradient accumulation, gradients in a narrower type,",
-        f"a faster {slow.name}, or these devices in fewer than {groups} groups on {inner.name}.",
+        f"a faster {slow.name}, or more of the devices joined by {inner.name}.",
     ]
 
 
