@@ -25,7 +25,7 @@ _HOMES = {
     "Rule": "rules.rule",
     "backends": "backend.registry",
     "filter_search": "api.equinox",
-    "load": "api.loading",
+    "load": "api.saved.loading",
     "nnx_search": "api.nnx",
     "register_backend": "backend.registry",
     "register_rule": "rules.registry",

@@ -42,6 +42,8 @@ def plain(*, flops=FLOPS, bandwidth=BANDWIDTH, latency=0.0, memory_bandwidth=1e1
 
 EAGER = plain(flops=1e8, memory_bandwidth=1e9, bandwidth=1e11)
 """Slow devices on fast links: even a tiny program is worth splitting."""
+SLOW_CPU = dataclasses.replace(planner.Profile.load("cpu"), flops={"default": 1e4}, extra={})
+"""The same for a `Cluster` of the attached devices."""
 
 
 def array(*shape, dtype=np.float32, seed=0):

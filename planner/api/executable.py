@@ -10,9 +10,9 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from planner import compat
+from planner.api.processes.team import Team
 from planner.api.signature import HOST, Abstract, Signature
 from planner.api.target import Target
-from planner.api.team import Team
 from planner.api.tracing import Traced, auto_view, stand_in, under
 from planner.lowering.annotate import Annotated
 

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from planner.api import documents, saving
 from planner.api.executable import Executable, sharding_on
 from planner.api.job import Job
 from planner.api.reading import leaving
 from planner.api.reading.reader import Reader
+from planner.api.saved import documents, saving
 from planner.api.stages import Form
 from planner.api.verification import Verification, verify
 from planner.errors import PlannerError

@@ -16,16 +16,16 @@ from planner import compat
 from planner.api import shardings
 from planner.api import signature as signatures
 from planner.api.continuity import earlier_layouts, serves
-from planner.api.feeding import spread
 from planner.api.job import Job
 from planner.api.meshes.candidates import open_job
 from planner.api.mutation import Watch
 from planner.api.options import Options
 from planner.api.plan import Plan
+from planner.api.processes.feeding import spread
+from planner.api.processes.team import Team
 from planner.api.signature import HOST, Signature, Statics, flatten
 from planner.api.sources import plan_for
 from planner.api.target import Target
-from planner.api.team import Team
 from planner.api.tracing import trace
 from planner.errors import PlannerError, PlannerWarning
 

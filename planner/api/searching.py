@@ -12,8 +12,8 @@ from planner.api.cluster import Cluster
 from planner.api.meshes.demands import settled
 from planner.api.options import Options
 from planner.api.planned import Planned
+from planner.api.processes.team import Team, Topic
 from planner.api.target import Target, resolve
-from planner.api.team import Team, Topic
 from planner.backend.contract import usable_memory
 from planner.errors import PlannerError
 from planner.solver import check_solver

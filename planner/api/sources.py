@@ -6,14 +6,14 @@ import time
 from collections.abc import Iterator
 
 from planner.api import pipeline
-from planner.api.cache import cached
 from planner.api.job import Job
 from planner.api.meshes.choice import chosen
 from planner.api.plan import Plan
-from planner.api.restoring import Outdated, restore, with_saved_layouts
+from planner.api.processes.team import Team
+from planner.api.processes.together import plan_together
+from planner.api.saved.cache import cached
+from planner.api.saved.restoring import Outdated, restore, with_saved_layouts
 from planner.api.stages import Stages
-from planner.api.team import Team
-from planner.api.together import plan_together
 from planner.report.progress import Progress
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh
 
@@ -103,11 +104,17 @@ def _differences(executable: Executable, paths: Sequence[str], call: Any) -> lis
     ]
 
 
+def _whole(array: jax.Array) -> Any:
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)
+
+
 def _difference(result: Any, expected: Any, tolerance: float) -> str:
     """Sums in another order may differ by rounding, relative to the whole array."""
     if jnp.issubdtype(result.dtype, jax.dtypes.prng_key):
         result, expected = jax.random.key_data(result), jax.random.key_data(expected)
-    got, wanted = np.asarray(result), np.asarray(expected)
+    got, wanted = _whole(result), _whole(expected)
     if not jnp.issubdtype(result.dtype, jnp.inexact):
         wrong = np.count_nonzero(got != wanted)
         return f"{wrong} of {got.size} elements" if wrong else ""

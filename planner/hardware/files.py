@@ -1,4 +1,4 @@
-"""Reads and writes the TOML files that hold profiles."""
+"""Reads and writes the TOML files that hold profiles; and any file, bounded or in one step."""
 
 import codecs
 import os
@@ -33,18 +33,30 @@ _CAUSES = {
 
 def read(path: Path) -> str:
     """The file's text, however it was encoded and its lines were ended."""
+    raw = bounded(path, MAX_BYTES, ", too large to be a profile")
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise PlannerError(f"it cannot be read: {error.strerror}. Check the path.") from None
-    if len(raw) > MAX_BYTES:
-        raise PlannerError(f"it is over {MAX_BYTES // 2**20} MiB, too large to be a profile.")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return re.sub("\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
+        return re.sub("\r\n?", "\n", raw.decode(encoding(raw)))
     except UnicodeDecodeError:
         raise PlannerError("it is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def bounded(path: Path, limit: int, if_over: str, name: str = "it") -> bytes:
+    """The file's bytes. Errors call it `name`, and `if_over` ends the one about its size."""
+    try:
+        with path.open("rb") as file:
+            # A pipe or a device has no size to ask for.
+            is_over = os.fstat(file.fileno()).st_size > limit
+            raw = b"" if is_over else file.read(limit + 1)
+    except OSError as error:
+        raise PlannerError(f"{name} cannot be read: {error.strerror}. Check the path.") from None
+    if is_over or len(raw) > limit:
+        raise PlannerError(f"{name} is over {limit // 2**20} MiB{if_over}.")
+    return raw
+
+
+def encoding(raw: bytes) -> str:
+    """UTF-8, unless a byte-order mark says otherwise."""
+    return "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def parse(text: str) -> dict[str, Any]:

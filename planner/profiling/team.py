@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
-from planner.api.team import Team
+from planner.api.processes.team import Team
 from planner.errors import PlannerError
 from planner.profiling.journal import Probe
 from planner.profiling.measuring import Run

@@ -1,10 +1,10 @@
 """Reads a text file of timings however it was saved."""
 
-import codecs
 import re
 from pathlib import Path
 
 from planner.errors import PlannerError
+from planner.hardware import files
 from planner.hardware.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER
 
 MAX_BYTES = 64 * 2**20
@@ -36,13 +36,7 @@ _NOT_TEXT = {
 
 def lines(path: Path) -> list[str]:
     """Its lines, without their ends. The last is empty if the file ends as it should."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise PlannerError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    if len(raw) > MAX_BYTES:
-        raise PlannerError(f"{path} is over {MAX_BYTES // 2**20} MiB. Keep only its timings.")
+    raw = files.bounded(path, MAX_BYTES, ". Keep only its timings", str(path))
     for magic, what in _NOT_TEXT.items():
         if raw.startswith(magic):
             raise PlannerError(f"{path} is {what}.")
@@ -57,7 +51,7 @@ def lines(path: Path) -> list[str]:
 
 
 def _decoded(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if files.encoding(raw) == "utf-16":
         return raw.decode("utf-16", "replace")
     try:
         return raw.decode()

@@ -9,10 +9,10 @@ import jax
 from ray.train import Result, ScalingConfig
 from ray.train.v2 import jax as ray_jax
 
-from planner.api import documents, saving
 from planner.api.cluster import Cluster
 from planner.api.plan import Plan
 from planner.api.planned import SETTINGS
+from planner.api.saved import documents, saving
 from planner.errors import PlannerError
 from planner.hardware import fields
 from planner.ray import capacity, scaling, sending

@@ -14,11 +14,11 @@ import ray
 from jax.sharding import Mesh
 from ray.train.v2.jax import config as rays_own
 
-from planner.api import documents, loading
 from planner.api.cluster import Cluster
 from planner.api.planned import Planned
+from planner.api.processes.team import Team
+from planner.api.saved import documents, loading
 from planner.api.target import resolve
-from planner.api.team import Team
 from planner.errors import PlannerError, PlannerWarning
 from planner.hardware import fields
 

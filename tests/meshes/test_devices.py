@@ -15,10 +15,8 @@ from planner import Cluster
 from planner.api.meshes.attached import arranged
 from planner.api.target import resolve
 from tests.backend.compilers import require
-from tests.helpers import assert_same
+from tests.helpers import SLOW_CPU, assert_same
 from tests.saving.steps import ARGS, no_solve, step
-
-SLOW_CPU = dataclasses.replace(planner.Profile.load("cpu"), flops={"default": 1e5}, extra={})
 
 
 @pytest.mark.parametrize("count", [1, 6, 8])

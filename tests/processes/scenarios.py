@@ -13,15 +13,17 @@ from jax.sharding import PartitionSpec as P
 
 import planner
 from benchmarks.models import llama
-from planner.api import pipeline, together
-from planner.api.team import Team
+from planner.api import pipeline
+from planner.api.processes import together
+from planner.api.processes.team import Team
 from planner.formulation import rounds
 from planner.graph.digest import digest
-from tests.helpers import EAGER, array, assert_same, mesh_of
+from tests.helpers import EAGER, SLOW_CPU, array, assert_same, mesh_of
 from tests.saving.steps import ARGS, no_solve, step
 
 TRANSFORMER = llama.Config(layers=1, batch=8, sequence=8, dtype="float32", learning_rate=1e-2)
 STEPS = 3
+LIKE = {"result": "weights"}
 SCENARIOS = {}
 
 
@@ -171,6 +173,36 @@ def feeding(folder):
 
 
 @scenario
+def own_rows(folder):
+    """Each host has only its own rows, and hands them over in the plan's layout."""
+    planned = searched(constraints=[planner.BatchOn("batch", "x")])
+    layout = planned.plan(*jax.eval_shape(lambda: ARGS)).in_shardings[1]
+    rows = np.split(ARGS[1], 2)[jax.process_index()]
+    for _ in range(2):  # a second move would warn
+        batch = jax.make_array_from_process_local_data(layout, rows, ARGS[1].shape)
+        assert_same(whole(planned(ARGS[0], batch)), expected())
+
+
+@scenario
+def chosen_mesh(folder):
+    """A whole script for one process, run unchanged by both."""
+    cluster = planner.Cluster(SLOW_CPU, num_hosts=2, num_devices=4)
+    with only_the_first_solves():
+        planned = planner.search(step, cluster, cache_dir=folder / "cache")
+        found, plan = checked(planned), planned.plan(*ARGS)
+        plan.save(folder / "chosen.json")
+        plan.report(folder / "chosen.html")
+        assert plan.verify(*ARGS).ok and plan.explain()
+        assert plan.what_if(planner.Pin("*/first", P())).mesh == plan.mesh
+        init = planner.search(lambda: ARGS[0], cluster, constraints=[planner.Like(plan, LIKE)])
+        assert jax.tree.map(lambda x: x.sharding, init()) == plan.in_shardings[0]
+    with no_solve():
+        assert checked(planner.search(step, cluster, cache_dir=folder / "cache")) == found
+        assert checked(planner.load(folder / "chosen.json", step, cluster)) == found
+    return {**found, "processes": [each.process_index for each in plan.mesh.devices.flat]}
+
+
+@scenario
 def orbax(folder):
     import orbax.checkpoint as ocp  # takes seconds, which collecting the tests should not
 
@@ -208,6 +240,9 @@ def with_activation(first, other):
 
 SCENARIOS |= {
     "does_not_fit": lambda _: searched(memory_limit=100).plan(*ARGS),
+    "no_mesh_fits": lambda _: planner.search(
+        step, planner.Cluster("cpu", num_hosts=2, num_devices=4), memory_limit=100
+    )(*ARGS),
     "tracing": lambda _: searched(branches)(ARGS[1]),
     "compiling": fails_to_compile,
     "option": lambda _: searched(time_limit=-1 if second() else 1),

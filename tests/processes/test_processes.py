@@ -42,9 +42,16 @@ def test_a_transformer_trains_as_on_one_device(results, folder):
             assert np.linalg.norm(got - wanted) < 1e-3 * np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize("name", ["scalars_and_keys", "alone", "feeding", "orbax", "afterwards"])
+@pytest.mark.parametrize(
+    "name", ["scalars_and_keys", "alone", "feeding", "own_rows", "orbax", "afterwards"]
+)
 def test_a_scenario_that_checks_itself(results, name):
     agreed(results, name)
+
+
+def test_the_first_process_chooses_a_clusters_mesh_for_all(results):
+    found = agreed(results, "chosen_mesh")
+    assert found["processes"] == [0, 0, 1, 1] and "Runner-up" in found["text"]
 
 
 def test_no_wait_lasts_as_long_as_the_search(results):
@@ -66,6 +73,7 @@ def test_only_the_first_host_needs_the_cache_or_the_file(results, folder):
     ("name", "kind", "message"),
     [
         ("does_not_fit", "DoesNotFit", "does not fit in 100 B"),
+        ("no_mesh_fits", "DoesNotFit", "does not fit in 100 B"),
         ("tracing", "TracerBoolConversionError", "boolean conversion"),
         ("compiling", "MemoryError", "no room"),
         ("option", "FieldError", "time_limit must be"),

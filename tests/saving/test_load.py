@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import planner
 from benchmarks.models import llama
-from planner.api import documents
+from planner.api.saved import documents
 from tests.helpers import EAGER, abstract_mesh, array, assert_same, at_random, mesh_of, plain
 from tests.lowering.programs import random_program
 from tests.saving.steps import ARGS, no_solve, searched, step
@@ -95,6 +95,8 @@ def test_another_mesh_shape_or_program_is_refused_with_what_differs(saved):
     path, _ = saved
     with pytest.raises(planner.PlannerError, match=r"'x': 2, 'y': 4}, and this one is {'x': 4, 'y"):
         planner.load(path, step, mesh_of(4, 2))
+    with pytest.raises(planner.PlannerError, match=r"of 8 devices, and Cluster.* has 16"):
+        planner.load(path, step, planner.Cluster("h100-sxm", num_hosts=2))
     with pytest.raises(planner.PlannerError, match=r"batch is float32\[8, 16\], and was .*24, 16"):
         planner.load(path, step, mesh_of(2, 4)).plan(ARGS[0], array(8, 16))
     with pytest.raises(

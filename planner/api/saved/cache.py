@@ -12,10 +12,11 @@ from pathlib import Path
 
 import jax
 
-from planner.api import documents, saving, shardings
+from planner.api import shardings
 from planner.api.job import Job
 from planner.api.plan import Plan
-from planner.api.restoring import restore
+from planner.api.saved import documents, saving
+from planner.api.saved.restoring import restore
 from planner.errors import PlannerError, PlannerWarning
 from planner.formulation.constraints import Constraint, Like
 from planner.graph.digest import digest

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from planner.api.team import Team, Topic, told
+from planner.api.processes.team import Team, Topic, told
 from planner.errors import PlannerError
 
 

@@ -5,14 +5,15 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from planner.api import pipeline, saving
-from planner.api.agreement import agree
-from planner.api.documents import Document
+from planner.api import pipeline
 from planner.api.executable import Executable
 from planner.api.job import Job
 from planner.api.plan import Plan
-from planner.api.restoring import restore
-from planner.api.team import Team, Topic
+from planner.api.processes.agreement import agree
+from planner.api.processes.team import Team, Topic
+from planner.api.saved import saving
+from planner.api.saved.documents import Document
+from planner.api.saved.restoring import restore
 from planner.graph.digest import digest
 
 _BEAT_SECONDS = 5.0

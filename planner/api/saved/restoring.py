@@ -9,11 +9,11 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from planner.api import saving
 from planner.api.assembly import assemble, result_arrays, with_choice
-from planner.api.documents import Document
 from planner.api.job import Job
 from planner.api.plan import Plan
+from planner.api.saved import saving
+from planner.api.saved.documents import Document
 from planner.api.stages import Form, Stages
 from planner.errors import DoesNotFit, PlannerError, PlannerWarning
 from planner.formulation.constraints import Forbid, IgnoreAnnotations
@@ -74,7 +74,7 @@ def restore(job: Job, saved: Document, name: str, *, foreign: bool = False) -> P
     plan = replace(plan, _memory_limit=limit, _profile=saved["hardware"]["profile"])
     if foreign:
         _check_demands(stages, plan, name)
-    return with_choice(plan, saved["mesh_choice"])
+    return with_choice(plan, saved.get("mesh_choice", ()))
 
 
 def with_saved_layouts(job: Job, saved: Document, why: Outdated) -> Job:

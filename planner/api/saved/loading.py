@@ -1,21 +1,23 @@
 """`load`: a planned function that uses a saved plan."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable
 from typing import Any
 
 from jax.sharding import AbstractMesh
 
-from planner.api import documents
 from planner.api.cluster import Cluster
 from planner.api.equinox import filter_search
 from planner.api.nnx import nnx_search
 from planner.api.planned import Planned
-from planner.api.restoring import check_mesh
+from planner.api.processes.team import Team, Topic
+from planner.api.saved import documents
+from planner.api.saved.restoring import check_mesh
 from planner.api.searching import search
 from planner.api.target import resolve
-from planner.api.team import Team, Topic
+from planner.errors import PlannerError
 
 _ADAPTERS: dict[str | None, Callable[..., Planned]] = {
     None: search,
@@ -45,7 +47,13 @@ def from_document(
 ) -> Planned:
     kept = saved["options"]
     if isinstance(mesh, Cluster) and not mesh._axes:
-        mesh = mesh.with_mesh(**dict(saved["mesh"]))
+        axes = dict(saved["mesh"])
+        if (count := math.prod(axes.values())) != mesh.num_devices:
+            raise PlannerError(
+                f"{name} is for the mesh {axes}, of {count} devices, and {mesh!r} has "
+                f"{mesh.num_devices}. Give a cluster of that size, or search again."
+            )
+        mesh = mesh.with_mesh(**axes)
     if isinstance(mesh, AbstractMesh):
         options.setdefault("profile", saved["hardware"]["profile"])
     target = resolve(mesh, backend=options.get("backend"), profile=options.get("profile"))

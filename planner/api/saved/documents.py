@@ -1,6 +1,5 @@
 """The file that holds a saved plan: JSON with one line for each array and each operation."""
 
-import codecs
 import hashlib
 import json
 import os
@@ -70,16 +69,9 @@ def read(path: Path) -> Document:
 
 
 def _parsed(path: Path) -> Any:
+    raw = files.bounded(path, MAX_BYTES, ", too large to be a plan")
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise PlannerError(f"it is over {MAX_BYTES >> 20} MiB, too large to be a plan.")
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES)
-    except OSError as error:
-        raise PlannerError(f"{error.strerror}. Check the path.") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode(files.encoding(raw))
         if not text.strip():
             raise PlannerError("it is empty. Save the plan again.")
         return json.loads(text)

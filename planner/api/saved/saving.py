@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax.sharding import PartitionSpec
 
-from planner.api import documents
 from planner.api.job import Job
+from planner.api.saved import documents
 from planner.api.signature import Abstract, dynamic_positions
 from planner.formulation.program import Program
 from planner.formulation.script import write_script
@@ -33,7 +33,7 @@ def document_of(plan: "Plan") -> documents.Document:
         {
             "function": job.options.name,
             "mesh": [list(axis) for axis in plan.mesh.shape.items()],
-            "mesh_choice": list(plan._choice),
+            **({"mesh_choice": list(plan._choice)} if plan._choice else {}),
             "hardware": {"profile": plan._profile, "compiler": job.target.compiler.name},
             "predicted": {
                 "compute_seconds": _rounded(plan.compute_seconds),

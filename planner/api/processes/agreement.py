@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from planner.api import saving, shardings
-from planner.api.cache import described
-from planner.api.feeding import checksum, is_own
+from planner.api import shardings
 from planner.api.job import Job
-from planner.api.team import Team, Topic, told
+from planner.api.processes.feeding import checksum, is_own
+from planner.api.processes.team import Team, Topic, told
+from planner.api.saved import saving
+from planner.api.saved.cache import described
 from planner.errors import PlannerError
 from planner.graph.digest import digest, op_name, type_name
 from planner.graph.ir import Graph

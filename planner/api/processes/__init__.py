@@ -1,0 +1,1 @@
+"""One plan, and one set of errors, for all the processes of a mesh."""
