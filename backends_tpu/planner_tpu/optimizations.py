@@ -21,6 +21,8 @@ _SCATTER_ON_SPARSE_CORE = {
     "xla_tpu_enable_sparse_core_reduce_scatter_v2": True,
     "xla_tpu_enable_3d_reduce_scatter_decomposer": False,
 }
+# On a torus that wraps around on three sides, the compiler would gather by an all-reduce.
+_GATHER_ON_CUBES = {"xla_tpu_prefer_async_allgather_to_allreduce": True}
 _OVERLAP_BY_FUSION = {
     _FUSION: True,
     _FUSION + "_fuse_all_gather": True,
@@ -77,6 +79,7 @@ def for_profile(profile: Profile) -> list[Optimization]:
             compiler_options={
                 "xla_tpu_all_gather_collective_matmul_mode": "none",
                 "xla_tpu_reduce_scatter_collective_matmul_mode": "none",
+                **(_GATHER_ON_CUBES if profile.extra.get("max_cubes") else {}),
             },
         ),
     ]

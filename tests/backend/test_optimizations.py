@@ -211,3 +211,13 @@ def test_the_tpu_compiler_keeps_collectives_whole():
 
     assert kinds([]) == {"reduce_scatter"}
     assert kinds(["whole_collectives"]) == {"permute"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tpu-v4", "tpu-v5p", "tpu7x"])
+def test_a_gather_over_a_whole_cube_stays_one(name):
+    cube = Cluster(name, topology="4x4x4")
+    cube = require(cube.with_mesh(x=cube.num_devices))
+    step = planner.search(lambda w: w, cube, in_shardings=(P("x"),), out_shardings=P())
+    found = step.plan(jax.ShapeDtypeStruct((8192, 2048), jnp.bfloat16)).verify()
+    assert [each.kind for each in found.compiled.collectives] == ["all_gather"]
