@@ -181,7 +181,7 @@ def _document(plan: "Plan", found: "Verification | None", *, explain: bool) -> d
         "profile": plan._profile,
         "mesh": dict(plan.mesh.shape),
         "parallelism": {axis.name: words.sentence(axis) for axis in summary.axes},
-        **{name: getattr(summary, name) for name in (*figures, "gap", "notes")},
+        **{name: getattr(summary, name) for name in (*figures, "gap", "mesh_choice", "notes")},
         "collectives": [dataclasses.asdict(each) for each in plan.collectives],
         "arguments": arrays[:count],
         "results": arrays[count:],

@@ -110,6 +110,8 @@ class Summary:
     """Those that are not state."""
     state: Sequence[str]
     """The names of the arguments that are or hold state."""
+    mesh_choice: Sequence[str]
+    """Lines on how the mesh was chosen, if the planner chose it."""
     notes: Sequence[str]
 
     @property

@@ -165,5 +165,9 @@ def _explained(plan: Summary, details: Details) -> list[Markup]:
         for title, heads, rows in tables
         if rows
     ]
-    notes = tag("ul", *(tag("li", note) for note in plan.notes))
-    return found + [_section("Notes", notes)] * bool(plan.notes)
+    lists = {"Choice of mesh": plan.mesh_choice, "Notes": plan.notes}
+    return found + [
+        _section(title, tag("ul", *(tag("li", line) for line in lines)))
+        for title, lines in lists.items()
+        if lines
+    ]

@@ -23,6 +23,7 @@ def render(plan: Summary) -> str:
             words.title(plan.axes): [
                 (f"{each.name}={each.size}", words.sentence(each)) for each in plan.axes
             ],
+            "Choice of mesh": [(line,) for line in plan.mesh_choice],
             "Time": _time(plan),
             "Memory at the peak": _memory(plan),
             f"Arguments, with their bytes on a device{comes_back}": _arrays(

@@ -37,6 +37,17 @@ def test_in_shardings_give_way_array_by_array():
     assert specs(other) == [P("x"), *[P()] * 7, P("x")]
 
 
+@pytest.mark.slow
+def test_a_chosen_mesh_is_shown_with_its_rivals_and_stays(tmp_path):
+    cluster = planner.Cluster("h100-sxm", num_hosts=2)
+    plan = planner.search(train, cluster).plan(*arguments(1, 4096, 1024, 4096))
+    choice = section(str(plan), "Choice of mesh")
+    assert "quickest" in choice[0] and str(plan).count(choice[0]) == 1
+    assert choice[0] in plan.report(tmp_path / "plan.html").html
+    other = plan.what_if(Pin("b", P("x")))
+    assert other.mesh == plan.mesh and "Choice of mesh" not in str(other)
+
+
 def test_the_other_plan_runs():
     weights, batch = [{"p": array(8, 16), "q": array(16, 8)}], array(8, 8)
     other = planned(fn=forward, args=(weights, batch), mesh=mesh_of(4)).what_if(Pin("*/p", P("x")))

@@ -66,7 +66,7 @@ class Reader:
             compute[self._phase(index)] += seconds
         order = [*_PHASES.values(), "compute"]
         memory = self._held(self.memory.at_peak())
-        notes = list(plan._notes)
+        notes = [note for note in plan._notes if note not in plan._choice]
         if plan._profile != target.profile.name:
             notes.append(
                 f"The totals are the saved plan's. Their parts, explain and what_if are priced by "
@@ -89,6 +89,7 @@ class Reader:
             arguments=arrays[:count],
             results=[array for n, array in enumerate(arrays[count:]) if n not in replacing],
             state=list(dict.fromkeys(plan._paths[n].split("/")[0] for n in plan._state)),
+            mesh_choice=plan._choice,
             notes=notes,
         )
 
