@@ -115,6 +115,13 @@ def test_a_bound_ends_the_search_of_a_shape_that_cannot_win():
     assert unpruned._choice[:3] == plan._choice[:3]
 
 
+def test_ties_go_to_less_memory():
+    x = shaped(4096, 4096)
+    plan = planner.search(jnp.matmul, HOSTS).plan(x, x)
+    oblong = planner.search(jnp.matmul, HOSTS.with_mesh(x=2, y=8)).plan(x, x)
+    assert plan.seconds == pytest.approx(oblong.seconds) and plan.peak_bytes < oblong.peak_bytes
+
+
 def test_a_third_axis_is_added_where_it_pays():
     def product(a, b):
         return a @ b
@@ -231,3 +238,14 @@ def test_a_slow_link_that_dominates_is_named(batch, dominates):
     text = says(planned(SLICES, args=arguments(batch, 1024, 4096)))
     assert ("The slow link, dcn, dominates" in text) == dominates
     assert ("a larger batch" in text) == dominates
+
+
+def test_a_step_that_takes_no_time_blames_no_link():
+    assert "slow link" not in says(planner.search(lambda: 1.0, SLICES).plan())
+
+
+def test_a_shard_map_gets_a_mesh_that_divides_its_arrays():
+    def total(x):
+        return jax.shard_map(lambda x: jax.lax.psum(x, "y"), in_specs=P("y"), out_specs=P())(x)
+
+    assert planner.search(total, HOSTS).plan(shaped(4, 64)).mesh.shape["y"] in (2, 4)

@@ -187,3 +187,11 @@ def test_a_save_that_fails_loses_nothing(saved, tmp_path, monkeypatch):
     with pytest.raises(planner.PlannerError, match="No space left"):
         saved[1].save(path)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["the old plan"]
+
+
+def test_what_load_and_save_cannot_reach_is_named(saved):
+    path, plan = saved
+    with pytest.raises(planner.PlannerError, match="profile 'plain', which is not installed"):
+        planner.load(path, step, abstract_mesh(2, 4))
+    with pytest.raises(planner.PlannerError, match="not a URL"):
+        plan.save("gs://bucket/plan.json")

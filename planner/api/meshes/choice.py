@@ -5,7 +5,6 @@ bound passes the runners-up's times. Then ways to cut one of the best shape's ax
 round each, which starts from that shape's plan, and the one that gains most gets a whole search.
 """
 
-import math
 import time
 
 from planner import compat
@@ -84,11 +83,11 @@ def _finish(trials: Trials, measure: Measure) -> tuple[Trial, Plan]:
             plan = pipeline.plan()
         except DoesNotFit as refusal:
             refusals.append(refusal)
-            trials.record(trial.shape, Verdict.TOO_LARGE, math.inf)
+            trials.record(trial.shape, Verdict.TOO_LARGE)
             continue
         finally:
             trials.deadline = pipeline.stages.deadline
-        trial = trials.record(trial.shape, Verdict.PLANNED, plan.seconds)
+        trial = trials.record(trial.shape, Verdict.PLANNED, plan.seconds, plan.peak_bytes)
         if best is None or trial.rank < best[0].rank:
             best = trial, plan
     if best is None:

@@ -26,11 +26,12 @@ class Trial(NamedTuple):
     verdict: Verdict
     seconds: float = float("inf")
     """A step's time, or for a shape that is beaten a bound on it."""
+    peak_bytes: int = 0
 
     @property
-    def rank(self) -> float:
-        """Of two that differ only by rounding, the one that was tried first stays the better."""
-        return float(f"{self.seconds:.9g}")
+    def rank(self) -> tuple[float, bool, int]:
+        """Ties, but for rounding, go to less memory and then to the shape that was tried first."""
+        return float(f"{self.seconds:.9g}"), self.verdict is not Verdict.PLANNED, self.peak_bytes
 
 
 def choice_notes(winner: Trial, trials: Sequence[Trial], topology: Topology) -> list[str]:

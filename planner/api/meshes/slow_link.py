@@ -17,7 +17,7 @@ def time_without(trials: Trials) -> float:
     _, stages = trials.leaders[2 if 2 in trials.leaders else min(trials.leaders)]
     slow, inner, groups = links
     wanted = _dominated_below(trials.times()[0], groups)
-    if stages.search.structure.least_seconds > wanted or trials.expired():
+    if stages.search.structure.least_seconds >= wanted or trials.expired():
         return math.inf
     target = stages.job.target
     assert target.cluster is not None
@@ -33,7 +33,7 @@ def time_without(trials: Trials) -> float:
 
 def notes(topology: Topology, seconds: float, without: float) -> list[str]:
     links = _links(topology)
-    if links is None or without > _dominated_below(seconds, links[2]):
+    if links is None or without >= _dominated_below(seconds, links[2]):
         return []
     slow, inner, _ = links
     return [

@@ -49,7 +49,8 @@ class Trials:
             outcome = stages.search.within(self.limit, rival)
             self._timed_out |= stages.search.timed_out
             if outcome is not None:
-                trial = self.record(shape, Verdict.PLANNED, outcome.prediction.seconds)
+                found = outcome.prediction
+                trial = self.record(shape, Verdict.PLANNED, found.seconds, found.peak_bytes)
                 if len(shape) not in self.leaders or trial.rank < self.leaders[len(shape)][0].rank:
                     self.leaders[len(shape)] = trial, stages
                 return
@@ -75,8 +76,10 @@ class Trials:
         self.record(shape, Verdict.SCREENED)
         return seconds
 
-    def record(self, shape: Shape, verdict: Verdict, seconds: float = math.inf) -> Trial:
-        self.done[shape] = Trial(shape, verdict, seconds)
+    def record(
+        self, shape: Shape, verdict: Verdict, seconds: float = math.inf, peak: int = 0
+    ) -> Trial:
+        self.done[shape] = Trial(shape, verdict, seconds, peak)
         return self.done[shape]
 
     def times(self) -> list[float]:

@@ -48,6 +48,8 @@ def dumps(document: Document) -> str:
 def as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise fields.wrong("path", path, "a string or a path")
+    if "://" in str(path):
+        raise fields.wrong("path", path, "on a local or mounted disk, not a URL")
     return Path(path).expanduser()
 
 
@@ -80,7 +82,7 @@ def _parsed(path: Path) -> Any:
     except RecursionError:
         raise PlannerError("it is nested too deeply. Give a file that `plan.save` wrote.") from None
     except ValueError as error:
-        cause = "has a merge conflict" if "\n<<<<<<< " in text else "was damaged or cut short"
+        cause = "has a merge conflict" if "\n<<<<<<< " in text else "was edited or cut short"
         raise PlannerError(
             f"it is not valid JSON ({str(error)[:200]}), so it {cause}. Save the plan again."
         ) from None

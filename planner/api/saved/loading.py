@@ -17,6 +17,7 @@ from planner.api.saved import documents
 from planner.api.saved.restoring import check_mesh
 from planner.api.searching import search
 from planner.api.target import resolve
+from planner.backend.registry import installed_profiles
 from planner.errors import PlannerError
 
 _ADAPTERS: dict[str | None, Callable[..., Planned]] = {
@@ -54,8 +55,13 @@ def from_document(
                 f"{mesh.num_devices}. Give a cluster of that size, or search again."
             )
         mesh = mesh.with_mesh(**axes)
-    if isinstance(mesh, AbstractMesh):
-        options.setdefault("profile", saved["hardware"]["profile"])
+    if isinstance(mesh, AbstractMesh) and options.get("profile") is None:
+        profile = options["profile"] = saved["hardware"]["profile"]
+        if all(each.name != profile for _, each in installed_profiles()):
+            raise PlannerError(
+                f"{name} was priced by the profile {profile!r}, which is not installed, and an "
+                "AbstractMesh has no devices to tell the hardware from. Pass `profile` to load."
+            )
     target = resolve(mesh, backend=options.get("backend"), profile=options.get("profile"))
     check_mesh(target.mesh, saved, name)
 
