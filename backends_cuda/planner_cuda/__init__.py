@@ -8,7 +8,7 @@ import jax
 from planner.backend import Backend, CostModel, Fusion, Optimization, Request, Topology
 from planner.hardware import hosts
 from planner.hardware.profile import Profile
-from planner_cuda.compiler import allow_without_driver, compile_only_devices
+from planner_cuda.compiler import allow_without_driver, compile_only_devices, has_driver
 from planner_cuda.costs import CudaCostModel
 
 __all__ = ["CudaBackend"]
@@ -76,6 +76,9 @@ class CudaBackend(Backend):
 
     def optimizations(self, topology: Topology) -> Sequence[Optimization]:
         return _OPTIMIZATIONS
+
+    def may_be_attached(self) -> bool:
+        return has_driver()
 
     def devices(self, topology: Topology) -> Sequence[Any]:
         """The attached GPUs if they are enough and of the right kind, or else compile-only ones."""

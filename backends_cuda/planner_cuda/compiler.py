@@ -21,12 +21,16 @@ _SAME_ON_EVERY_GPU = {
 }
 
 
+def has_driver() -> bool:
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/nvidia0", "/dev/dxg")))
+
+
 def allow_without_driver() -> None:
     """Lets JAX's CUDA plugin start without CUDA's libraries, on a machine that has no GPU.
 
     The plugin reads this once, when JAX first looks for devices.
     """
-    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/nvidia0", "/dev/dxg"))):
+    if not has_driver():
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
 

@@ -43,6 +43,9 @@ class TpuBackend(Backend):
             return super().optimizations(topology)
         return optimizations.for_profile(topology.profile)
 
+    def may_be_attached(self) -> bool:
+        return compiler.has_chips()
+
     def devices(self, topology: Topology) -> Sequence[Any]:
         """The attached chips if they are just this hardware, or else compile-only ones."""
         profile = topology.profile

@@ -130,6 +130,10 @@ class Backend:
             )
             del options[match[1]]
 
+    def may_be_attached(self) -> bool:
+        """False if this machine has no such devices. Planning for a `Cluster` then opens none."""
+        return True
+
     def devices(self, topology: Topology) -> Sequence[Any]:
         """Devices to compile for, attached or compile-only, in the grid's row-major order."""
         platform, wanted = topology.profile.platform, topology.num_devices

@@ -1,6 +1,7 @@
 """A cluster's mesh on real devices, and on the TPU compiler's."""
 
 import dataclasses
+from unittest import mock
 
 import jax
 import numpy as np
@@ -46,6 +47,15 @@ def test_other_hardware_than_is_attached_cannot_be_called(cluster):
     assert isinstance(resolve(cluster).mesh, AbstractMesh)
     with pytest.raises(planner.PlannerError, match="attached devices: 8 of the kind 'cpu'"):
         planner.search(step, cluster)(*ARGS)
+
+
+@pytest.mark.parametrize("sizes", [("h100-sxm", {}), ("tpu-v5e", {"topology": "2x2"})])
+def test_planning_for_hardware_that_this_machine_lacks_opens_no_device(sizes):
+    cluster = Cluster(sizes[0], **sizes[1])
+    if cluster._backend.may_be_attached():
+        pytest.skip("this machine has such devices")
+    with mock.patch.object(jax, "devices", side_effect=AssertionError("it asked for devices")):
+        planner.search(step, cluster).plan(*ARGS)
 
 
 def tpu_order(profile, topology, slices, **axes):

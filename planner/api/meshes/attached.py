@@ -17,7 +17,7 @@ from planner.hardware.topology import Topology
 def attached_devices(backend: Backend, topology: Topology) -> Sequence[Any]:
     """In the grid's order, or none unless JAX has just this hardware, or one host with more."""
     profile, wanted = topology.profile, topology.num_devices
-    if profile.platform is None and not profile.device_kinds:
+    if not (profile.platform or profile.device_kinds) or not backend.may_be_attached():
         return ()
     try:
         present = jax.devices(profile.platform)

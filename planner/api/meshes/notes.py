@@ -43,7 +43,7 @@ def choice_notes(winner: Trial, trials: Sequence[Trial], topology: Topology) -> 
     )
     axes = zip(axes_of(winner.shape).items(), links, strict=True)
     laid = ", ".join(f"{name}={size} on {link}" for (name, size), link in axes)
-    notes = [f"The mesh is the quickest of {len(trials)} shapes: {laid}."]
+    notes = [f"The mesh was chosen from {len(trials)} shapes: {laid}."]
     others = sorted((each for each in trials if each is not winner), key=lambda each: each.rank)
     shown = [each for each in others if each.verdict is Verdict.PLANNED][:_RUNNERS_UP]
     for each in shown:
