@@ -188,13 +188,15 @@ def test_the_function_may_name_axes():
         planned(fn=annotated("data"))
 
 
-def test_a_function_that_reads_the_mesh_is_traced_under_each():
+@pytest.mark.parametrize("rows", [4096, 2**14])
+def test_a_function_that_reads_the_mesh_is_traced_under_each(rows):
     def fn(weights, batch):
-        return step(weights, batch[: 4096 // jax.sharding.get_abstract_mesh().shape["x"]])
+        return step(weights, batch[: rows // jax.sharding.get_abstract_mesh().shape["x"]])
 
-    plan, times = planned(fn=fn), by_hand(HOSTS, fn)
+    args = arguments(rows)
+    plan, times = planned(HOSTS, fn, args), by_hand(HOSTS, fn, args)
     assert plan.seconds <= min(times.values())
-    assert planned(HOSTS.with_mesh(**plan.mesh.shape), fn).seconds == plan.seconds
+    assert planned(HOSTS.with_mesh(**plan.mesh.shape), fn, args).seconds == plan.seconds
 
 
 def test_shapes_share_one_trace():

@@ -8,9 +8,9 @@ from dataclasses import replace
 from planner.api.job import Job
 from planner.api.meshes.notes import Trial, Verdict
 from planner.api.meshes.shapes import NAMES, Shape, axes_of
+from planner.api.saved.saving import traced_digest
 from planner.api.stages import Stages
 from planner.errors import PlannerError
-from planner.graph.digest import graph_digest
 from planner.report.progress import Progress
 
 _EXACT = 3
@@ -116,23 +116,33 @@ class Trials:
         leader, known = self.leaders.get(len(shape), (None, None))
         if leader is None or leader.shape != shape:
             known = None
-        try:
-            job = self._traced(shape)
-        except Exception:  # only after a shared trace: else this shape has been traced before
-            raise OtherProgram from None
+        if self.one_trace:
+            self._check_trace(shape)
+        job = self._traced(shape)
         if known is not None and known.job.traced is job.traced:
             stages = known
         else:
-            annotations = job.options.annotations
-            graphs = (each.graph(annotations) for each in (job, self.job))
-            if self.one_trace and len(set(map(graph_digest, graphs))) > 1:
-                raise OtherProgram
             stages = Stages(job, self.deadline, self.progress, form=known.form if known else None)
             if known is not None:
                 stages.search.adopt(known.search)
         stages.postpone(self.deadline - stages.deadline)
         stages.search.timed_out |= self._timed_out
         return stages
+
+    def _check_trace(self, shape: Shape) -> None:
+        """The function may read the mesh's sizes. If the shared trace is this shape's own, another
+        shape's shows that."""
+        if shape == self.job.target.mesh.axis_sizes:
+            others = [each for each in self.meshes.shapes if each != shape]
+            if not others or self.expired():
+                return
+            shape = others[0]
+        try:
+            jobs = self.job, self._traced(shape)
+        except Exception:  # whatever the user's function raises under that mesh
+            raise OtherProgram from None
+        if len({traced_digest(job, job.options.annotations) for job in jobs}) > 1:
+            raise OtherProgram
 
     def moved(self, stages: Stages, job: Job) -> Stages:
         return stages.on(job, self.deadline - self._reserve)
