@@ -85,7 +85,8 @@ def _differences(executable: Executable, paths: Sequence[str], call: Any) -> lis
     def copies(on: Any, specs: Sequence[Any]) -> list[Any]:
         pairs = zip(executable.arguments, specs, strict=True)
         shardings = [sharding_on(on, spec, array) for (array, _), spec in pairs]
-        return jax.device_put(leaves, shardings, may_alias=False)
+        # Replicating an array reuses its buffer despite may_alias, and donation would delete that.
+        return jax.device_put(jax.device_put(leaves, shardings), shardings, may_alias=False)
 
     with under(traced.mesh):
         expected = jax.jit(jaxpr_as_fun(traced.jaxpr))(*copies(traced.mesh, traced.specs))

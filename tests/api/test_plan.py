@@ -108,3 +108,15 @@ def test_a_pulp_solver_can_stand_in(solver):
 def test_time_does_not_depend_on_having_the_devices():
     profile = plain(latency=1e-6)
     assert planned(abstract_mesh(2, 4), profile=profile).seconds == planned(profile=profile).seconds
+
+
+@pytest.mark.parametrize("spec", [P(), P("x")])
+def test_verify_leaves_donated_arguments_alive(spec):
+    state = jnp.ones(8), jax.random.split(jax.random.key(0), 8)
+    step = planner.search(
+        lambda s: (s[0] + 1, s[1][::-1]), mesh_of(8), in_shardings=(spec,), donate_argnums=0
+    )
+    plan = step.plan(state)
+    for given in state, jax.device_put(state, plan.in_shardings[0]):
+        plan.verify(given)
+        assert given[0].sum() == 8 and jax.random.key_data(given[1]).any()
