@@ -68,6 +68,22 @@ def test_the_commands_flags_exist():
     }
 
 
+def test_the_examples_of_formats_load(tmp_path, capsys):
+    def written(name, *parts):
+        (tmp_path / name).write_text("\n".join(each.code for each in parts))
+        return str(tmp_path / name)
+
+    page = ROOT / "docs/formats.md"
+    profile = written("acme.toml", *blocks(page, "toml"))
+    assert planner.Profile.load(profile).name == "acme-x1"
+    assert cli.main(["solve", written("problem.json", *blocks(page, "json"))]) == 0
+    (shown,) = blocks(ROOT / "docs/solver.md", "console")
+    assert capsys.readouterr().out == shown.code.partition("\n")[2]
+    tables = [written(f"{n}.csv", each) for n, each in enumerate(blocks(page, "csv"))]
+    options = ["--base", "h100-sxm", "-o", str(tmp_path / "ours.toml")]
+    assert len(tables) == 2 and cli.main(["profile", "import", *tables, *options]) == 0
+
+
 def test_a_wrong_example_is_caught(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("<!-- not run: no hosts -->\n```python\n1 / 0\n```\n\n```python\n[][0]\n```\n")
