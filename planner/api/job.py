@@ -11,6 +11,7 @@ from planner.api.signature import Place, Signature
 from planner.api.target import Target
 from planner.api.tracing import Traced
 from planner.graph.build import build_graph
+from planner.graph.digest import graph_digest
 from planner.graph.ir import Graph
 
 if TYPE_CHECKING:
@@ -40,6 +41,10 @@ class Job:
         if self.meshes is None:
             return self
         return replace(self.meshes.job(axes), options=self.options)
+
+    def digest(self) -> str:
+        """Of the user's program, less the values of its constants."""
+        return graph_digest(self.graph(self.options.annotations))
 
     def graph(self, annotations: bool) -> Graph:
         """The user's program, before the planner has done anything to it. Copies share it."""

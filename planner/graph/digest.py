@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 from jax.sharding import NamedSharding, PartitionSpec
 
+from planner import compat
 from planner.graph.ir import Graph, Op, Role, Type
 
 _PLAIN = (bool, int, float, str, type(None), np.dtype, enum.Enum, PartitionSpec)
@@ -29,6 +30,35 @@ def graph_digest(graph: Graph) -> str:
     return digest([[types[kind] for kind in graph.types], [s.trips for s in graph.scopes], ops])
 
 
+def jaxpr_digest(jaxpr: Any) -> str:
+    """The same of a program as JAX traced it, which no change to the planner's graph affects."""
+    known: dict[int, str] = {}
+
+    def of(body: Any) -> str:
+        if id(body) not in known:
+            made = (var for eqn in body.eqns for var in eqn.outvars)
+            numbers = {var: n for n, var in enumerate([*body.constvars, *body.invars, *made])}
+
+            def named(variables: Iterable[Any]) -> list[object]:
+                return [
+                    (
+                        None if isinstance(var, Literal) else numbers[var],
+                        getattr(var.aval, "shape", None),
+                        getattr(var.aval, "dtype", None),
+                    )
+                    for var in variables
+                ]
+
+            eqns = [
+                (_own(eqn), named(eqn.invars), [of(each) for each in jaxprs_in_params(eqn.params)])
+                for eqn in body.eqns
+            ]
+            known[id(body)] = digest([*eqns, named(body.outvars)])
+        return known[id(body)]
+
+    return of(compat.opened(jaxpr)[0])
+
+
 def type_name(kind: Type) -> str:
     return f"{kind.dtype}{list(kind.shape)}" + " on the host" * kind.host
 
@@ -44,9 +74,13 @@ def _settings(op: Op) -> object:
 
 
 def _equation(eqn: Any) -> object:
-    params = [(k, _plain(v)) for k, v in sorted(eqn.params.items()) if k not in _IGNORED]
     bodies = [[_equation(each) for each in body.eqns] for body in jaxprs_in_params(eqn.params)]
-    return eqn.primitive.name, params, bodies
+    return *_own(eqn), bodies
+
+
+def _own(eqn: Any) -> tuple[str, object]:
+    params = [(k, _plain(v)) for k, v in sorted(eqn.params.items()) if k not in _IGNORED]
+    return eqn.primitive.name, params
 
 
 def _plain(value: Any) -> object:

@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 import planner
 from benchmarks.models import llama
-from planner.api.saved import documents
+from planner.api.saved import documents, saving
+from planner.graph import build
 from tests.helpers import EAGER, abstract_mesh, array, assert_same, at_random, mesh_of, plain
 from tests.lowering.programs import random_program
 from tests.saving.steps import ARGS, no_solve, searched, step
@@ -136,11 +137,23 @@ def test_under_another_jax_the_layouts_are_kept_and_the_inside_is_planned_again(
         planner.load(path, other, mesh_of(2, 4)).plan(*ARGS)
 
 
+def test_a_planner_that_builds_another_graph_plans_the_inside_again(saved, monkeypatch):
+    def swapped(self, eqn, operands, at, primitive=build._Builder.primitive):
+        return primitive(self, eqn, operands[:: -1 if eqn.primitive.name == "mul" else 1], at)
+
+    path, plan = saved
+    monkeypatch.setattr(build._Builder, "primitive", swapped)
+    loaded = planner.load(path, step, mesh_of(2, 4))
+    with pytest.warns(planner.PlannerWarning, match="another version of the planner"):
+        assert loaded.plan(*ARGS).in_shardings == plan.in_shardings
+
+
 @pytest.mark.filterwarnings("ignore:.*planned again:planner.errors.PlannerWarning")
 def test_a_file_of_format_1_opens():
     path = Path(__file__).with_name("format_1.json")
     loaded = planner.load(path, step, mesh_of(2, 4))
-    if json.loads(path.read_text())["program"]["jax"] == jax.__version__:
+    current = saving.document_of(searched().plan(*ARGS))["program"]["planned"]
+    if json.loads(path.read_text())["program"]["planned"] == current:
         with no_solve():
             loaded.plan(*ARGS)
     assert loaded.plan(*ARGS).in_shardings[0]["first"].spec == P("x", "y")

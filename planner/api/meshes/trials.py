@@ -8,7 +8,6 @@ from dataclasses import replace
 from planner.api.job import Job
 from planner.api.meshes.notes import Trial, Verdict
 from planner.api.meshes.shapes import NAMES, Shape, axes_of
-from planner.api.saved.saving import traced_digest
 from planner.api.stages import Stages
 from planner.errors import PlannerError
 from planner.report.progress import Progress
@@ -141,7 +140,7 @@ class Trials:
             jobs = self.job, self._traced(shape)
         except Exception:  # whatever the user's function raises under that mesh
             raise OtherProgram from None
-        if len({traced_digest(job, job.options.annotations) for job in jobs}) > 1:
+        if len({job.digest() for job in jobs}) > 1:
             raise OtherProgram
 
     def moved(self, stages: Stages, job: Job) -> Stages:

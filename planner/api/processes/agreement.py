@@ -22,7 +22,7 @@ def agree(team: Team, job: Job) -> None:
     graph = job.graph(annotations)
     operations = _operations(graph)
     asked = team.share(Topic.PLAN, _facts(job))
-    programs = team.share(Topic.PLAN, digest([saving.traced_digest(job, annotations), operations]))
+    programs = team.share(Topic.PLAN, digest([job.digest(), operations]))
     if len(asked) > 1:
         what = _other_facts(asked)
     elif len(programs) > 1:

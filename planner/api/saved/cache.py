@@ -15,7 +15,7 @@ import jax
 from planner.api import shardings
 from planner.api.job import Job
 from planner.api.plan import Plan
-from planner.api.saved import documents, saving
+from planner.api.saved import documents
 from planner.api.saved.restoring import restore
 from planner.errors import PlannerError, PlannerWarning
 from planner.formulation.constraints import Constraint, Like
@@ -46,7 +46,7 @@ def _key(job: Job) -> str:
     profile = target.profile
     return digest(
         [
-            (_version(), jax.__version__, saving.traced_digest(job, options.annotations)),
+            (_version(), jax.__version__, job.digest()),
             [(place.path, place.donated) for place in (*job.places, *job.traced.places)],
             [
                 None if x is None else shardings.spec_of(x)

@@ -20,7 +20,7 @@ from planner.formulation.constraints import Forbid, IgnoreAnnotations
 from planner.formulation.prediction import predict
 from planner.formulation.rounds import Outcome
 from planner.formulation.script import read_script
-from planner.graph.digest import op_name
+from planner.graph.digest import jaxpr_digest, op_name
 from planner.lowering.annotate import Guards
 from planner.report import text
 from planner.rules.manual import spec_axes
@@ -134,7 +134,7 @@ def _check_program(stages: Stages, saved: Document, name: str) -> None:
     theirs, program = saved["program"], stages.search.structure.program
     if saving.planned_digest(program) == theirs["planned"]:
         return
-    if saving.traced_digest(stages.job, theirs["annotations"]) == theirs["traced"]:
+    if jaxpr_digest(stages.job.traced.jaxpr) == theirs["traced"]:
         raise Outdated(f"{name} was saved with other rules, or by another version of the planner.")
     flops = saving.products(program)
     if jax.__version__ != theirs["jax"] and math.isclose(

@@ -11,7 +11,7 @@ from planner.api.saved import documents
 from planner.api.signature import Abstract, dynamic_positions
 from planner.formulation.program import Program
 from planner.formulation.script import write_script
-from planner.graph.digest import digest, graph_digest
+from planner.graph.digest import digest, graph_digest, jaxpr_digest
 from planner.graph.ir import Graph, Role
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def document_of(plan: "Plan") -> documents.Document:
             "options": _options(job),
             "program": {
                 "jax": jax.__version__,
-                "traced": traced_digest(job, form.annotations),
+                "traced": jaxpr_digest(job.traced.jaxpr),
                 "planned": planned_digest(schedule.structure.program),
                 "products": products(schedule.structure.program),
                 **form._asdict(),
@@ -61,10 +61,6 @@ def document_of(plan: "Plan") -> documents.Document:
 
 def array_name(array: Abstract) -> str:
     return f"{array.dtype}{list(array.shape)}" + " on the host" * array.host
-
-
-def traced_digest(job: Job, annotations: bool) -> str:
-    return graph_digest(job.graph(annotations))
 
 
 def planned_digest(program: Program) -> str:
