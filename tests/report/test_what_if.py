@@ -42,7 +42,7 @@ def test_a_chosen_mesh_is_shown_with_its_rivals_and_stays(tmp_path):
     cluster = planner.Cluster("h100-sxm", num_hosts=2)
     plan = planner.search(train, cluster).plan(*arguments(1, 4096, 1024, 4096))
     choice = section(str(plan), "Choice of mesh")
-    assert "quickest" in choice[0] and str(plan).count(choice[0]) == 1
+    assert "on nvlink" in choice[0] and str(plan).count(choice[0]) == 1
     assert choice[0] in plan.report(tmp_path / "plan.html").html
     other = plan.what_if(Pin("b", P("x")))
     assert other.mesh == plan.mesh and "Choice of mesh" not in str(other)
