@@ -44,11 +44,9 @@ class Run:
             )
         if self.simulate:
             return None
-        kind, kinds = devices[0].device_kind, cluster._profile.device_kinds
-        if not kinds or kind in kinds:
-            mesh = resolve(cluster).device_mesh()
-            if set(mesh.devices.flat) == set(devices):
-                return mesh
+        if isinstance(mesh := resolve(cluster).mesh, Mesh):
+            return mesh
+        kind = devices[0].device_kind
         warnings.warn(
             f"The workers' {kind!r} devices are not the hardware of {cluster!r}, so the plan may "
             "be slow. Plan for them, or choose nodes with accelerator_type.",

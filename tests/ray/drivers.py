@@ -49,30 +49,38 @@ def note_place(folder):
 
 
 def train_loop(config):
+    """Trains straight through. To be killed, it then starts over, with a checkpoint on the way."""
     folder, rank = config["folder"], ray.train.get_context().get_world_rank()
     case = llama.build(MODEL, abstract=True)
-    state, batch = config["arguments"]
+    initial, batch = config["arguments"]
     note_place(folder)
-    done, checkpoint = 0, ray.train.get_checkpoint()
-    if checkpoint:
-        done, state = pickle.loads(Path(checkpoint.path, "state").read_bytes())
+
+    def advance(state, steps):
+        losses = []
+        for _ in range(steps):
+            state, metrics = step(state, batch)
+            losses.append(float(metrics["loss"]))
+        return state, losses
 
     with no_solve(), tempfile.TemporaryDirectory() as scratch:
         step = planner.ray.load("train", case.step)
         step.plan(*case.args).save(saved := Path(scratch, "plan.json"))
-        note(folder, first_step=done + 1, plan=saved.read_text(), reserved=reserved())
-        losses = []
-        for index in range(done + 1, STEPS + 1):
-            state, metrics = step(state, batch)
-            losses.append(float(metrics["loss"]))
-            note(folder, losses=losses)
-            if index == SAVED_AFTER:
-                whole = multihost_utils.process_allgather(state, tiled=True)
-                Path(scratch, "state").write_bytes(pickle.dumps((index, whole)))
-                ray.train.report({}, None if rank else ray.train.Checkpoint(scratch))
-                ray.train.get_all_reported_checkpoints()  # waits until the controller has it
-            if index == KILLED_AFTER and config["kill"] and rank == 1 and not checkpoint:
+        done, state = 0, initial
+        if checkpoint := ray.train.get_checkpoint():
+            done, state = pickle.loads(Path(checkpoint.path, "state").read_bytes())
+        _, losses = advance(state, STEPS - done)
+        note(folder, done=done, losses=losses, plan=saved.read_text(), reserved=reserved())
+
+        if config["kill"] and not checkpoint:
+            state, _ = advance(initial, SAVED_AFTER)
+            whole = multihost_utils.process_allgather(state, tiled=True)
+            Path(scratch, "state").write_bytes(pickle.dumps((SAVED_AFTER, whole)))
+            ray.train.report({}, None if rank else ray.train.Checkpoint(scratch))
+            ray.train.get_all_reported_checkpoints()  # waits until the controller has it
+            state, _ = advance(state, KILLED_AFTER - SAVED_AFTER)
+            if rank == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
+            advance(state, STEPS - KILLED_AFTER)
 
 
 def reserved():
@@ -96,14 +104,15 @@ def run_config(folder, max_failures=0):
 
 
 def train(folder, cluster, *, kill=False, simulate=False):
-    case = llama.build(MODEL)
+    case = llama.build(MODEL, abstract=True)
+    arguments = jax.device_get(jax.jit(lambda: llama.build(MODEL).args)())
     constraints = [planner.DataParallel("batch/*", zero=3)]
     planned = planner.search(case.step, cluster, donate_argnums=0, constraints=constraints)
     plan = planned.plan(*case.args)
     plan.save(path := folder / "plan.json")
     trainer = planner.ray.JaxTrainer(
         train_loop,
-        train_loop_config={"folder": folder, "arguments": jax.device_get(case.args), "kill": kill},
+        train_loop_config={"folder": folder, "arguments": arguments, "kill": kill},
         cluster=cluster,
         plans={"train": path if kill else plan},
         simulate=simulate,
@@ -114,12 +123,13 @@ def train(folder, cluster, *, kill=False, simulate=False):
     path.unlink()
     trainer.fit()
 
-    (state, batch), step, losses = case.args, jax.jit(case.step), []
+    (state, batch), step, losses = arguments, jax.jit(case.step), []
     for _ in range(STEPS):
         state, metrics = step(state, batch)
         losses.append(float(metrics["loss"]))
     return {
         "plan": saved,
+        "mesh": dict(plan.mesh.shape),
         "axes": sorted({axis for each in plan.collectives for axis in each.axes}),
         "devices": jax.device_count(),
         "losses": losses,
@@ -127,13 +137,8 @@ def train(folder, cluster, *, kill=False, simulate=False):
     }
 
 
-def two_hosts(folder, kill=False):
-    cluster = planner.Cluster("cpu", num_hosts=2, num_devices=4).with_mesh(hosts=2, local=2)
-    return train(folder, cluster, kill=kill)
-
-
-def killed(folder):
-    return two_hosts(folder, kill=True)
+def two_hosts(folder):
+    return train(folder, planner.Cluster("cpu", num_hosts=2, num_devices=4), kill=True)
 
 
 def two_slices(folder):
@@ -164,7 +169,7 @@ def too_much(folder):
 
 
 def shared_host(folder):
-    """Two workers with a GPU each, which plan for themselves."""
+    """Two workers with a GPU each, which plan for themselves with the driver's settings."""
 
     def loop():
         note_place(folder)
@@ -172,11 +177,13 @@ def shared_host(folder):
         step = planner.search(lambda a: (a @ a).sum(), planner.ray.get_mesh())
         note(
             folder,
+            x64=jax.config.jax_enable_x64,
             right=bool(float(step(x)) == (x @ x).sum()),
             visible=os.environ["CUDA_VISIBLE_DEVICES"],
             used=jax.config.values["jax_cuda_visible_devices"],
         )
 
+    jax.config.update("jax_enable_x64", True)
     cluster = planner.Cluster("h100-sxm", num_devices=2)
     planner.ray.JaxTrainer(
         loop,

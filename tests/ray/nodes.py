@@ -5,6 +5,7 @@ Run as a program, it prints its address and lasts until its input is closed.
 
 import functools
 import os
+import socket
 import sys
 
 
@@ -23,7 +24,10 @@ def main():
     cluster = Cluster()
     try:
         options = {"include_dashboard": False, "dashboard_agent_listen_port": 0, "wait": False}
-        cluster.add_node(num_cpus=2, num_gpus=2, **options)
+        # Ray Train polls the dashboard's port even without one, and the default may be in use.
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        cluster.add_node(num_cpus=2, num_gpus=2, dashboard_port=port, **options)
         for name in ("east", "west"):
             for host in ("1", "0"):
                 os.environ.update(TPU_NAME=name, TPU_WORKER_ID=host)

@@ -7,14 +7,17 @@ import sys
 import threading
 import types
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 import planner
 from planner import Cluster, PlannerError
-from planner_tpu import slices
-from tests.backend.compilers import go_offline
+from planner.api.target import resolve
+from planner_tpu import compiler, slices
+from tests.backend.compilers import go_offline, require
 from tests.helpers import shaped
+from tests.saving.steps import no_solve
 
 pytestmark = pytest.mark.slow
 
@@ -210,6 +213,28 @@ def test_a_worker_loads_plans_by_name(as_worker):
         planner.ray.load("trian", jnp.sin)
     with pytest.raises(PlannerError, match="The plan 'train' is for other arguments"):
         planner.ray.load("train", jnp.sin)(jnp.ones(4))
+
+
+def test_a_worker_lays_the_drivers_choice_of_mesh_on_its_tpus(as_worker, monkeypatch):
+    """Compile-only chips stand for attached ones."""
+    cluster = require(Cluster("tpu-v5e", topology="2x4", num_slices=2))
+    chips = sorted(resolve(cluster).device_mesh().devices.flat, key=lambda chip: chip.id)
+    shapes = shaped(4096, 512), shaped(4096, 512)
+
+    def gradient(x, y):
+        return x.T @ y
+
+    plan = planner.search(gradient, cluster).plan(*shapes)
+    assert plan.mesh.shape != cluster._mesh().shape
+    as_worker(cluster, train=plan)
+    monkeypatch.setattr(compiler, "has_chips", lambda: True)
+    monkeypatch.setattr(jax, "devices", lambda platform=None: chips)
+    with no_solve():
+        loaded = planner.ray.load("train", gradient).plan(*shapes)
+    assert loaded.mesh == planner.ray.get_mesh() and loaded.mesh.shape == plan.mesh.shape
+    assert [chip.slice_index for chip in loaded.mesh.devices.flat] == [0] * 8 + [1] * 8
+    assert loaded.collectives == plan.collectives
+    assert loaded.verify().ok
 
 
 def test_a_worker_notices_other_hardware(as_worker):

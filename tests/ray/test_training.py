@@ -13,19 +13,15 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("ray"), reason=
 NOTHING = {"groups": [], "tpus": 0}
 
 
-@pytest.fixture(scope="module")
-def seen(drive, tmp_path_factory):
-    """Runs a function of `drivers` once. Gives what the driver and the workers saw."""
-    runs = {}
+@pytest.fixture
+def seen(drive, tmp_path):
+    """Runs a function of `drivers`. Gives what the driver and the workers saw."""
 
     def seen(name):
-        if name not in runs:
-            folder = tmp_path_factory.mktemp(name)
-            drive("-m", "tests.ray.drivers", name, folder)
-            workers = [json.loads(path.read_text()) for path in folder.glob("worker-*.json")]
-            workers.sort(key=lambda worker: (worker.get("first_step"), worker["rank"]))
-            runs[name] = json.loads((folder / "driver.json").read_text()), workers
-        return runs[name]
+        drive("-m", "tests.ray.drivers", name, tmp_path)
+        workers = [json.loads(path.read_text()) for path in tmp_path.glob("worker-*.json")]
+        workers.sort(key=lambda worker: (worker.get("done"), worker["rank"]))
+        return json.loads((tmp_path / "driver.json").read_text()), workers
 
     return seen
 
@@ -38,39 +34,28 @@ def choices(plan):
 def check_training(driver, workers):
     """The workers, in which any solve raises, have the driver's plan and one device's losses."""
     assert driver["devices"] == 1 and driver["losses"][-1] < 0.9 * driver["losses"][0]
-    assert driver["axes"] == sorted(workers[0]["mesh"])
+    assert driver["axes"] == sorted(driver["mesh"])
     assert driver["left_over"] == NOTHING
     for worker in workers:
         assert choices(worker["plan"]) == choices(driver["plan"])
-        expected = driver["losses"][worker["first_step"] - 1 :][: len(worker["losses"])]
-        np.testing.assert_allclose(worker["losses"], expected, rtol=1e-4)
+        assert worker["mesh"] == driver["mesh"]
+        np.testing.assert_allclose(worker["losses"], driver["losses"][worker["done"] :], rtol=1e-4)
         assert set(worker["listening"]) <= {"127.0.0.1", "::ffff:127.0.0.1"}
 
 
 def test_two_hosts_match_one_device_and_a_killed_worker_changes_nothing(seen):
     driver, workers = seen("two_hosts")
     check_training(driver, workers)
-    assert [(worker["rank"], len(worker["losses"])) for worker in workers] == [(0, 6), (1, 6)]
-    assert workers[0]["mesh"] == {"hosts": 2, "local": 2}
+    assert [(each["done"], each["rank"]) for each in workers] == [(0, 0), (0, 1), (2, 0), (2, 1)]
     assert workers[0]["processes"] == [0, 0, 1, 1]
-
-    again, starts = seen("killed")
-    check_training(again, starts)
-    assert {each["plan"] for each in (again, *workers, *starts)} == {driver["plan"]}
-    assert [(each["first_step"], each["rank"]) for each in starts] == [
-        (1, 0),
-        (1, 1),
-        (3, 0),
-        (3, 1),
-    ]
-    assert len(starts[1]["losses"]) == 4
-    assert starts[2]["losses"] == starts[3]["losses"] == workers[0]["losses"][2:]
+    assert {each["plan"] for each in workers} == {driver["plan"]}
+    assert workers[2]["losses"] == workers[3]["losses"] == workers[0]["losses"][2:]
 
 
 def test_two_slices_are_reserved_and_train(seen):
     driver, workers = seen("two_slices")
     check_training(driver, workers)
-    assert [len(worker["losses"]) for worker in workers] == [6] * 4
+    assert [worker["rank"] for worker in workers] == [0, 1, 2, 3]
     assert workers[0]["processes"] == [0] * 4 + [1] * 4 + [2] * 4 + [3] * 4
 
     *heads, hosts = sorted(workers[0]["reserved"], key=len)
@@ -102,22 +87,21 @@ def test_asking_for_too_much_fails_and_leaves_nothing_reserved(seen):
 def test_workers_that_share_a_host_get_their_own_gpus(seen):
     _, workers = seen("shared_host")
     assert [(each["visible"], each["used"]) for each in workers] == [("0,1", "0"), ("0,1", "1")]
-    assert all(each["right"] and each["processes"] == [0, 1] for each in workers)
+    assert all(each["right"] and each["x64"] and each["processes"] == [0, 1] for each in workers)
     assert not any("MEGASCALE_NUM_SLICES" in each["environment"] for each in workers)
 
 
-def test_the_example_trains_on_two_slices_and_goes_on_from_its_checkpoint(drive, tmp_path):
-    def train(steps):
+def test_the_example_trains_on_two_slices_and_goes_on_from_its_checkpoint_on_one(drive, tmp_path):
+    def train(steps, slices):
         options = "--tpu tpu-v4 --topology 2x2x2 --layers 1 --width 64 --batch 16 --sequence 16"
         output = drive(
             *("examples/train_multislice.py", "--simulate", "--storage", tmp_path),
-            *(*options.split(), "--steps", steps),
+            *(*options.split(), "--steps", steps, "--slices", slices),
         )
         return float(re.search(rf"^step {steps}  loss (\S+)$", output, re.MULTILINE)[1])
 
-    first = train(20)
-    assert first < math.log(256) - 0.1
+    assert train(20, slices=2) < math.log(256) - 0.1
     # One step from the start would still be at chance.
     (folder,) = tmp_path.iterdir()
-    assert train(21) < math.log(256) - 0.1
+    assert train(21, slices=1) < math.log(256) - 0.1
     assert sorted(path.name for path in folder.glob("step_*")) == ["step_20", "step_21"]
