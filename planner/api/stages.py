@@ -121,7 +121,7 @@ class Stages:
             )
             self._structure = demands, structure
         self.sizes = {name: size for name, size in target.mesh.shape.items() if size > 1}
-        tables = Tables(Router(self.sizes, _prices(options, target)))
+        tables = Tables(Router(self.sizes, _prices(options, target, structure.slack.sums)))
         self.search = Search(
             structure, tables, deadline=deadline, solver=options.solver, progress=self._progress
         )
@@ -160,14 +160,15 @@ class Stages:
         return self.search.within(_NO_LIMIT) is not None or self.search.timed_out
 
 
-def _prices(options: Options, target: Target) -> Prices:
+def _prices(options: Options, target: Target, waiting_sums: int) -> Prices:
     used = target.optimizations
     forbidden = {k for c in options.constraints if isinstance(c, Forbid) for k in c.collectives}
     if optimization.REDUCE_SCATTER not in used:
         forbidden.add(REDUCE_SCATTER)
     combining, overlap = used.get(optimization.COLLECTIVE_COMBINING), used.get(optimization.OVERLAP)
     combined = dict.fromkeys(combining.kinds, combining.threshold_bytes) if combining else {}
-    return Prices(target.costs, forbidden, combined, overlap.kinds if overlap else ())
+    overlapped = overlap.kinds if overlap else ()
+    return Prices(target.costs, forbidden, combined, overlapped, waiting_sums)
 
 
 def _check(graph: Graph, target: Target) -> None:

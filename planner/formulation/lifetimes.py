@@ -16,7 +16,7 @@ from planner.layouts.layout import Layout, Sizes
 from planner.rules.einsum import Work
 
 _IN_PLACE = (Work.VIEW, Work.CHEAP, Work.FUSED, Work.UPDATE)
-_ROWS_A_LOOKUP = 512
+_ROWS_A_LOOKUP = 128
 """A table with more rows than this for each lookup is read as it lies, and not padded first."""
 
 
@@ -41,12 +41,16 @@ class Scratch(NamedTuple):
     """The array's rows are padded to a multiple of this length."""
     most_rows: int = 0
     """A block of more rows than this is not padded."""
+    padded: int = 1
+    """How many such arrays are padded."""
+    longer: int = 0
+    """For how many more operations it is held."""
 
     def nbytes(self, kind: Type, layout: Layout, sizes: Sizes) -> int:
         row = kind.shape[-1] // Layout(layout.dims[-1:]).blocks(sizes) if kind.shape[1:] else 0
         blocks = layout.blocks(sizes)
         padding = -row % self.lanes / row if 0 < kind.size <= self.most_rows * row * blocks else 0.0
-        return int((self.times + padding) * kind.nbytes / blocks)
+        return int((self.times + self.padded * padding) * kind.nbytes / blocks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +144,7 @@ def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Life
             storage[value] = Storage.BORROWED
     ends = [ops[graph.port_ops[port][0]] for port in graph.arguments + graph.results]
     outer = frozenset((op.results + op.operands)[0] for op in ends)
-    scratch = _scratch(graph, fusion)
+    scratch = _scratch(graph, fusion, last, donated)
     return Lifetimes(storage, born, until, phases, spans, last, scratch, fusion, brief, outer)
 
 
@@ -155,8 +159,11 @@ def stored_peak(graph: Graph, lives: Lifetimes, *, unfused: bool = False) -> int
     return max(itertools.accumulate(changes))
 
 
-def _scratch(graph: Graph, fusion: Fusion) -> dict[int, Scratch]:
+def _scratch(
+    graph: Graph, fusion: Fusion, last: list[int], donated: frozenset[int]
+) -> dict[int, Scratch]:
     found = {}
+    trained = {graph.ops[graph.port_ops[port][0]].results[0] for port in donated}
     for index, op in enumerate(graph.ops):
         name = op.eqn.primitive.name if op.role is Role.PRIMITIVE else ""
         lanes = fusion.table_lanes if name == "gather" or name.startswith("scatter") else 1
@@ -165,6 +172,10 @@ def _scratch(graph: Graph, fusion: Fusion) -> dict[int, Scratch]:
             if numbers.offset_dims if name == "gather" else numbers.update_window_dims:
                 lookups = math.prod(graph.types[op.operands[1]].shape[:-1])
                 found[index] = Scratch(0, 0.0, lanes, _ROWS_A_LOOKUP * lookups)
+                if name == "gather" and (table := op.operands[0]) in trained:
+                    # The padded copy serves the update too, beside one of the optimizer's state.
+                    trained.remove(table)
+                    found[index] = found[index]._replace(padded=2, longer=last[table] - index)
         elif name in fusion.scratch:
             sizes = [graph.types[value].nbytes for value in op.operands + op.results]
             found[index] = Scratch(sizes.index(max(sizes)), fusion.scratch[name], 1)

@@ -98,9 +98,8 @@ def held_memory(schedule: Schedule, sizes: Sizes) -> Memory:
     for index, scratch in lives.scratch.items():
         slot = (schedule.actions[index].operands + schedule.actions[index].results)[scratch.array]
         value, layout = slots[slot]
-        buffers.append(
-            Buffer(slot, index, index + 1, scratch.nbytes(graph.types[value], layout, sizes))
-        )
+        size = scratch.nbytes(graph.types[value], layout, sizes)
+        buffers.append(Buffer(slot, index, index + 1 + scratch.longer, size))
     return Memory(
         tuple(b for b in buffers if b.start < b.end), structure.constant_bytes, tuple(hoistable)
     )

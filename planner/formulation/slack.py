@@ -4,10 +4,13 @@ There are two kinds: a weight on its way to a matrix product, which can be fetch
 sum that is not needed until a later phase, such as a gradient. The least compute of each phase is
 shared out once among that phase's transfers, by their bytes, and no transfer gets more than lies
 between its value being ready and being needed.
+
+Reductions that are made side by side, as a batch norm's two are, hide behind nothing, but all after
+the first can be combined with it.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from planner.formulation.lifetimes import Lifetimes
@@ -25,6 +28,8 @@ class Slack:
     """By value: whether it is ready when its scope starts, but for moving and converting it."""
     windows: dict[tuple[int, int], float]
     """Seconds, by value and the operation that needs it. Only these transfers can be combined."""
+    sums: int
+    """How many sums wait for a later phase, in the scope where most of them run."""
 
 
 def find_slack(program: Program, lives: Lifetimes, least_seconds: Sequence[float]) -> Slack:
@@ -62,9 +67,33 @@ def find_slack(program: Program, lives: Lifetimes, least_seconds: Sequence[float
     for value, index, room in sites:
         if room > 0:
             demand[graph.ops[index].scope, graph.ops[index].phase] += graph.types[value].nbytes
-    windows = {}
+    windows = dict.fromkeys(_side_by_side(program), 0.0)
     for value, index, room in sites:
         pool = graph.ops[index].scope, graph.ops[index].phase
         share = pools[pool] * graph.types[value].nbytes / max(demand[pool], 1)
         windows[value, index] = min(room, share)
-    return Slack(early, windows)
+    sums = Counter(graph.ops[i].scope for _, i, _ in sites if graph.ops[i].role is Role.MOVE)
+    busiest = max(sums, key=lambda scope: sums[scope] * graph.runs[scope], default=0)
+    return Slack(early, windows, sums[busiest])
+
+
+def _side_by_side(program: Program) -> Iterator[tuple[int, int]]:
+    """Values and their moves. Two sums that follow equally many moves do not wait for each other."""
+    graph = program.graph
+    depth = [0] * len(graph.types)
+    seen = set()
+    for index, op in enumerate(graph.ops):
+        before = max([depth[value] for value in op.operands], default=0)
+        if op.role is Role.MOVE:
+            (value,) = op.operands
+            maker = graph.producers[value]
+            if program.rules[maker].work is Work.REDUCE:
+                summed = graph.types[graph.ops[maker].operands[0]]
+                key = op.scope, op.phase, before, summed.shape, graph.types[value]
+                if key in seen:
+                    yield value, index
+                seen.add(key)
+        # What comes out of a loop may follow from anything that went in.
+        after = index if op.role is Role.SOURCE and graph.is_outer(op) else before
+        for value in op.results:
+            depth[value] = after + (op.role is Role.MOVE)

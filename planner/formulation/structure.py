@@ -154,7 +154,7 @@ def build_structure(
         op, member = graph.ops[index], nodes.members[index]
         kind = graph.types[(op.operands + op.results)[scratch.array]]
         where = End(nodes.of[index], (member.operands + member.results)[scratch.array])
-        flows.holds.append(Hold(kind, where, index, index + 1, scratch))
+        flows.holds.append(Hold(kind, where, index, index + 1 + scratch.longer, scratch))
     return Structure(
         program,
         nodes,

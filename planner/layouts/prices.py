@@ -4,12 +4,14 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from planner.hardware.collectives import REDUCE_SCATTER
+from planner.hardware.collectives import ALL_GATHER, REDUCE_SCATTER
 from planner.hardware.costs import CostModel
 from planner.layouts.layout import Axes
 
 _LEAST_SHARE = 0.25
 """Only collectives of one kind, group and trip of a loop combine, and those are often few."""
+_GROUPS = 4
+"""Many sums that wait are taken to fall into this many combined collectives."""
 
 
 class Prices:
@@ -21,6 +23,7 @@ class Prices:
         forbidden: Collection[str],
         combined_bytes: Mapping[str, int],
         overlapped: Collection[str],
+        waiting_sums: int = 0,
     ) -> None:
         self.model = model
         self.forbidden = forbidden
@@ -28,6 +31,7 @@ class Prices:
         """For each kind that the compiler combines, how many bytes share one latency."""
         self.overlapped = overlapped
         """The kinds that can hide behind compute."""
+        self._least_share = min(_LEAST_SHARE, _GROUPS / max(waiting_sums, 1))
         self.discounts = bool(combined_bytes) or model.slowdowns.collectives > 1
         """Whether any collective is cheaper when it is `combined`."""
         self._known: dict[tuple[str, Axes, int, bool], float] = {}
@@ -52,7 +56,8 @@ class Prices:
             # Devices do not stand idle at a collective that nothing waits for.
             share = 1 / self.model.slowdowns.collectives
             if nbytes < (threshold := self.combined_bytes.get(kind, 0)):
-                share *= max(nbytes / threshold, _LEAST_SHARE)
+                least = _LEAST_SHARE if kind == ALL_GATHER else self._least_share
+                share *= max(nbytes / threshold, least)
             if share < 1:
                 seconds -= self.model.collective_seconds(kind, axes, 0) * (1 - share)
         return max(float(seconds), 0.0)

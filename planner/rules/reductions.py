@@ -33,7 +33,9 @@ def reduce_sum(call: Call) -> Einsum:
     factors = Factors()
     dims = factors.each(call.operands[0].shape)
     kept, reduced = _partition(dims, call.params["axes"])
-    return factors.rule([dims], [kept], work=Work.REDUCE, summed=joined(reduced), linear=(0,))
+    # The gradient of a broadcast ends in a sum over dimensions of one element, which is a reshape.
+    work = Work.VIEW if call.operands[0].size == call.results[0].size > 0 else Work.REDUCE
+    return factors.rule([dims], [kept], work=work, summed=joined(reduced), linear=(0,))
 
 
 def reduce_other(call: Call) -> Einsum:
