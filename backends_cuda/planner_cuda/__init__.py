@@ -36,6 +36,7 @@ _OPTIMIZATIONS = (
         disabled_options=_thresholds(0),
         threshold_bytes=_THRESHOLD,
         kinds=_COMBINED,
+        packed=("all_reduce",),
     ),
     Optimization(
         "overlap",

@@ -10,7 +10,6 @@ from planner.api import shardings
 from planner.api.fallbacks import fallback_notes
 from planner.api.job import EARLIER, Job
 from planner.api.notes import graph_notes
-from planner.api.options import Options
 from planner.api.state import state_pairs
 from planner.api.target import Target
 from planner.backend import optimization
@@ -28,7 +27,7 @@ from planner.graph.casts import hoist_casts
 from planner.graph.ir import Graph, Role
 from planner.graph.scatters import fold_scatters
 from planner.hardware.collectives import REDUCE_SCATTER
-from planner.layouts.prices import Prices
+from planner.layouts.prices import Combining, Prices
 from planner.layouts.routes import Router
 from planner.report.progress import Progress
 
@@ -121,7 +120,7 @@ class Stages:
             )
             self._structure = demands, structure
         self.sizes = {name: size for name, size in target.mesh.shape.items() if size > 1}
-        tables = Tables(Router(self.sizes, _prices(options, target, structure.slack.sums)))
+        tables = Tables(Router(self.sizes, prices_for(job, structure)))
         self.search = Search(
             structure, tables, deadline=deadline, solver=options.solver, progress=self._progress
         )
@@ -160,15 +159,15 @@ class Stages:
         return self.search.within(_NO_LIMIT) is not None or self.search.timed_out
 
 
-def _prices(options: Options, target: Target, waiting_sums: int) -> Prices:
-    used = target.optimizations
+def prices_for(job: Job, structure: Structure) -> Prices:
+    options, target, used = job.options, job.target, job.target.optimizations
     forbidden = {k for c in options.constraints if isinstance(c, Forbid) for k in c.collectives}
     if optimization.REDUCE_SCATTER not in used:
         forbidden.add(REDUCE_SCATTER)
-    combining, overlap = used.get(optimization.COLLECTIVE_COMBINING), used.get(optimization.OVERLAP)
-    combined = dict.fromkeys(combining.kinds, combining.threshold_bytes) if combining else {}
-    overlapped = overlap.kinds if overlap else ()
-    return Prices(target.costs, forbidden, combined, overlapped, waiting_sums)
+    combining, overlap = Combining(), used.get(optimization.OVERLAP)
+    if how := used.get(optimization.COLLECTIVE_COMBINING):
+        combining = Combining(how.kinds, how.threshold_bytes, how.packed, structure.slack.sums)
+    return Prices(target.costs, forbidden, combining, overlap.kinds if overlap else ())
 
 
 def _check(graph: Graph, target: Target) -> None:

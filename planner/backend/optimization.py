@@ -40,3 +40,5 @@ class Optimization:
     threshold_bytes: int = 0
     kinds: tuple[str, ...] = KINDS
     """The collectives that the compiler combines, or overlaps."""
+    packed: tuple[str, ...] = ()
+    """Those that it combines by copying their operands into one buffer, and their results out."""

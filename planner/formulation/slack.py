@@ -55,7 +55,9 @@ def find_slack(program: Program, lives: Lifetimes, least_seconds: Sequence[float
     for index in range(len(graph.ops) - 1, -1, -1):
         op = graph.ops[index]
         users = [needed[user] for value in op.results for user, _ in graph.uses[value]]
-        needed[index] = min(users) if users and rules[index].work in _MOVES else index
+        # Arithmetic on scalars, such as the division in a mean loss, can wait as long.
+        scalar = op.role is Role.PRIMITIVE and not any(graph.types[v].shape for v in op.operands)
+        needed[index] = min(users) if users and (scalar or rules[index].work in _MOVES) else index
         if op.role is Role.MOVE:
             later = needed[index]
             if lives.phases[later] != lives.phases[index] or graph.ops[later].role is Role.SINK:

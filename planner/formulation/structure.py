@@ -341,6 +341,12 @@ class _Flows:
             return bool(uses) and all(self.rounds(user, dtype) for user, _ in uses)
         return bool(rule.flops) and op.eqn.params.get("precision", "none given") is None
 
+    def leads_to_kernel(self, index: int) -> bool:
+        """A convolution's gradient reads its filter through a `rev`."""
+        op = self.graph.ops[index]
+        flips = op.role is Role.PRIMITIVE and op.eqn.primitive.name == "rev"
+        return flips or self.rules[index].work in (Work.HEAVY, Work.VIEW)
+
     def share(self, value: int, outside: list[tuple[int, End]], counted: bool) -> None:
         groups: list[Group] = []
 
@@ -353,7 +359,7 @@ class _Flows:
         rounded = bool(model) and all(self.reads_narrow(value, user) for user in model)
         for (_, exact), run in itertools.groupby(outside, key):
             uses = list(run)
-            heavy = any(self.rules[user].work in (Work.HEAVY, Work.VIEW) for user, _ in uses)
+            heavy = any(self.leads_to_kernel(user) for user, _ in uses)
             forward = groups and self.graph.ops[groups[-1].start].phase is Phase.FORWARD
             dropped = forward and value in self.regathered
             group = Group(

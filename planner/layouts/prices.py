@@ -1,17 +1,30 @@
 """What a collective costs in one search: the cost model, and what the search may use of it."""
 
 import math
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
-from planner.hardware.collectives import ALL_GATHER, REDUCE_SCATTER
+from planner.hardware.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from planner.hardware.costs import CostModel
 from planner.layouts.layout import Axes
 
 _LEAST_SHARE = 0.25
 """Only collectives of one kind, group and trip of a loop combine, and those are often few."""
 _GROUPS = 4
-"""Many sums that wait are taken to fall into this many combined collectives."""
+"""Where many sums wait, they are taken to fall into this many combined collectives. But nearly any
+sum can join the all-reduce over all devices, so that one is taken to have them all."""
+
+
+class Combining(NamedTuple):
+    """How a compiler sends small collectives together."""
+
+    kinds: Collection[str] = ()
+    threshold_bytes: int = 0
+    """How many bytes share one latency."""
+    packed: Collection[str] = ()
+    """The kinds whose operands are copied into one buffer, and whose results are copied out."""
+    waiting_sums: int = 0
+    """How many sums the program offers it at once."""
 
 
 class Prices:
@@ -21,19 +34,16 @@ class Prices:
         self,
         model: CostModel,
         forbidden: Collection[str],
-        combined_bytes: Mapping[str, int],
+        combining: Combining,
         overlapped: Collection[str],
-        waiting_sums: int = 0,
     ) -> None:
         self.model = model
         self.forbidden = forbidden
-        self.combined_bytes = combined_bytes
-        """For each kind that the compiler combines, how many bytes share one latency."""
+        self.combining = combining
         self.overlapped = overlapped
         """The kinds that can hide behind compute."""
-        self._least_share = min(_LEAST_SHARE, _GROUPS / max(waiting_sums, 1))
-        self.discounts = bool(combined_bytes) or model.slowdowns.collectives > 1
-        """Whether any collective is cheaper when it is `combined`."""
+        self.discounts = bool(combining.kinds) or model.slowdowns.collectives > 1
+        """Whether any collective has another price when it is `combined`."""
         self._known: dict[tuple[str, Axes, int, bool], float] = {}
 
     def nbytes(self, kind: str, size: int, dtype: Any) -> int:
@@ -51,13 +61,25 @@ class Prices:
     def _seconds(self, kind: str, axes: Axes, nbytes: int, combined: bool) -> float:
         if kind in self.forbidden or (kind == REDUCE_SCATTER and not self.model.can_scatter(axes)):
             return math.inf
-        seconds = self.model.collective_seconds(kind, axes, nbytes)
-        if combined:
-            # Devices do not stand idle at a collective that nothing waits for.
-            share = 1 / self.model.slowdowns.collectives
-            if nbytes < (threshold := self.combined_bytes.get(kind, 0)):
-                least = _LEAST_SHARE if kind == ALL_GATHER else self._least_share
-                share *= max(nbytes / threshold, least)
-            if share < 1:
-                seconds -= self.model.collective_seconds(kind, axes, 0) * (1 - share)
-        return max(float(seconds), 0.0)
+        seconds = float(self.model.collective_seconds(kind, axes, nbytes))
+        if not (combined and self.discounts):
+            return seconds
+        latency = min(self.model.collective_seconds(kind, axes, 0), seconds)
+        sending = seconds - latency
+        if kind in self.combining.kinds and nbytes < self.combining.threshold_bytes:
+            latency, sending = self._as_part(kind, axes, nbytes, latency)
+        # Devices do not stand idle at a collective that nothing waits for.
+        return float(latency / self.model.slowdowns.collectives + sending)
+
+    def _as_part(self, kind: str, axes: Axes, nbytes: int, latency: float) -> tuple[float, float]:
+        """A small collective's shares of the latency, and of the rest, of a combined one."""
+        _, threshold, packed, waiting_sums = self.combining
+        topology, part = self.model.topology, nbytes / threshold
+        sending = part * max(self.model.collective_seconds(kind, axes, threshold) - latency, 0.0)
+        if kind in packed:
+            sending += 4 * nbytes / topology.profile.memory_bandwidth
+        least = _LEAST_SHARE
+        if kind != ALL_GATHER and waiting_sums:
+            everyone = math.prod(s.size for s in topology.spans(axes)) == topology.num_devices
+            least = min(least, (1 if everyone and kind == ALL_REDUCE else _GROUPS) / waiting_sums)
+        return latency * (part + least * (1 - part)), sending

@@ -79,3 +79,16 @@ def test_small_gradients_of_scanned_layers_share_one_latency(disable, calls):
         disable=disable,
     )
     assert sum(each.trips for each in plan.verify().compiled.collectives) == calls
+
+
+def test_a_weighted_loss_of_every_layer_is_reduced_once():
+    def total(x):
+        def layer(carry, _):
+            x, loss = carry
+            return (jnp.tanh(x), loss + 0.01 * jnp.mean(x * x)), None
+
+        return jax.lax.scan(layer, (x, 0.0), length=6)[0][1]
+
+    profile = plain(latency=1e-6, memory_bandwidth=1e6)
+    plan = check(total, array(64, 3), mesh=mesh_of(8), profile=profile, in_shardings=(P("x"),))
+    assert sum(each.trips for each in plan.verify().compiled.collectives) == 1

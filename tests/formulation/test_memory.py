@@ -113,3 +113,30 @@ def test_donation_and_closed_over_arrays_count():
     assert peak(jnp.sin, donate_argnums=0) == KERNEL / 8
     assert peak(jnp.sin) == 2 * KERNEL / 8
     assert peak(lambda x: x + constant, donate_argnums=0) == KERNEL / 8 + KERNEL
+
+
+def adagrad_on_tables(state, ids):
+    tables, squares = state
+    gradients = jax.grad(lambda tables: sum(jnp.sin(t[ids]).sum() for t in tables))(tables)
+    squares = [s + g * g for s, g in zip(squares, gradients, strict=True)]
+    return [t - g / s for t, g, s in zip(tables, gradients, squares, strict=True)], squares
+
+
+def test_the_gradients_of_embedding_tables_are_held_one_at_a_time():
+    tables = [shaped(2**14, 16)] * 4
+    step = planner.search(adagrad_on_tables, mesh_of(1), donate_argnums=0)
+    found = step.plan((tables, tables), shaped(64, dtype=jnp.int32)).verify()
+    assert found.predicted.peak_bytes < 9.5 * 2**20
+    assert found.predicted.peak_bytes == pytest.approx(found.compiled.peak_bytes, rel=0.15)
+
+
+def test_a_split_filter_is_gathered_once_for_both_passes_if_there_is_room():
+    def gradients(kernel, x):
+        return jax.grad(lambda k, x: jnp.sin(jax.lax.conv(x, k, (1, 1), "SAME")).sum(), (0, 1))(
+            kernel, x
+        )
+
+    args = shaped(64, 64, 3, 3), shaped(64, 64, 16, 16)
+    options = {"profile": plain(), "in_shardings": (P("x"), P("x")), "memory_limit": "8MiB"}
+    plan = planner.search(gradients, abstract_mesh(8), **options).plan(*args)
+    assert [each.kind for each in plan.collectives].count("all_gather") == 1

@@ -11,7 +11,7 @@ from planner.api.target import resolve
 from planner.graph.ir import Type
 from planner.layouts.candidates import Domain, candidates
 from planner.layouts.layout import Layout
-from planner.layouts.prices import Prices
+from planner.layouts.prices import Combining, Prices
 from planner.layouts.routes import Column, Router
 from tests.helpers import (
     abstract_mesh,
@@ -60,7 +60,7 @@ def test_random_changes_of_layout_compile_as_predicted(shape):
 def test_only_the_kinds_that_overlap_are_hidden():
     mesh = abstract_mesh(2, 4)
     router = Router(
-        mesh.shape, Prices(resolve(mesh, profile=plain()).costs, (), {}, ["all_gather"])
+        mesh.shape, Prices(resolve(mesh, profile=plain()).costs, (), Combining(), ["all_gather"])
     )
     kind = Type((8, 8), jnp.dtype("float32"), 4)
     layouts = every_layout(kind.shape, mesh.shape)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from planner.api.reading import parallelism, places, spending
 from planner.api.reading.anatomy import Anatomy
 from planner.api.reading.reasons import Reasons
-from planner.api.stages import Stages, _prices
+from planner.api.stages import Stages, prices_for
 from planner.formulation.memory import Buffer
 from planner.formulation.tables import Tables
 from planner.graph.ir import Op, Phase, Role
@@ -53,7 +53,7 @@ class Reader:
         self.anatomy = Anatomy(self.schedule.structure.program, plan._paths, plan._state)
         self.graph, self.memory = self.anatomy.graph, self.outcome.prediction.memory
         self.sizes = {name: size for name, size in plan.mesh.shape.items() if size > 1}
-        tables = Tables(Router(self.sizes, _prices(plan._job.options, plan._job.target)))
+        tables = Tables(Router(self.sizes, prices_for(plan._job, self.schedule.structure)))
         self.compute = spending.compute_seconds(self.outcome, tables)
         self.costs = spending.collective_costs(self.outcome, tables)
 
