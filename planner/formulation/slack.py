@@ -80,7 +80,7 @@ def find_slack(program: Program, lives: Lifetimes, least_seconds: Sequence[float
 
 
 def _side_by_side(program: Program) -> Iterator[tuple[int, int]]:
-    """Values and their moves. Two sums that follow equally many moves do not wait for each other."""
+    """Values and their moves. Of two sums after equally many moves, neither needs the other."""
     graph = program.graph
     depth = [0] * len(graph.types)
     seen = set()
