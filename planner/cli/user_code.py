@@ -68,7 +68,7 @@ def load(target: str) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, An
         made = function()
     parts = made if isinstance(made, tuple | list) else [made]
     if len(parts) > 1 and callable(parts[0]):
-        step, args, options = (*parts, {})[:3]
+        step, args, options = parts[0], parts[1], parts[2] if parts[2:] else {}
         if len(parts) > 3 or type(args) not in (tuple, list) or not isinstance(options, dict):
             return step, tuple(parts[1:]), {}
         _check(target, options)
