@@ -12,6 +12,7 @@ from planner.api.stages import Stages
 from planner.backend import optimization
 from planner.formulation.rounds import Outcome
 from planner.lowering.annotate import Annotated, Guards
+from planner.report import text
 
 
 def result_arrays(stages: Stages) -> list[Abstract]:
@@ -68,3 +69,10 @@ def assemble(
 def with_choice(plan: Plan, notes: Sequence[str]) -> Plan:
     """With what there is to say about the choice of its mesh."""
     return replace(plan, _choice=tuple(notes), _notes=(*notes, *plan._notes))
+
+
+def with_compiled_peak(plan: Plan, peak: int) -> Plan:
+    """For a plan that fits although it was predicted not to."""
+    note = f"The peak is the compiler's, where {text.size(plan.peak_bytes)} was predicted."
+    outcome = replace(plan._outcome, prediction=replace(plan._outcome.prediction, peak_bytes=peak))
+    return replace(plan, _outcome=outcome, _notes=(*plan._notes, note))

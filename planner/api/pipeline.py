@@ -6,7 +6,7 @@ from collections.abc import Callable
 from jax.sharding import Mesh, PartitionSpec
 
 from planner.api import refusals, shardings
-from planner.api.assembly import assemble, result_arrays
+from planner.api.assembly import assemble, result_arrays, with_compiled_peak
 from planner.api.job import Given
 from planner.api.plan import Plan
 from planner.api.stages import Stages
@@ -64,10 +64,27 @@ class Pipeline:
         if outcome is None:
             raise refusals.impossible(self.stages)
         plan = self._plan(outcome, lean=True)
-        peak = max(plan.peak_bytes, self._peak(plan, plan.peak_bytes, suspect=too_big is not None))
-        if peak <= limit:
-            return self._loosened(plan, peak, too_big)
-        raise refusals.does_not_fit(self.stages, outcome, peak)
+        peak = self._needed(plan)
+        if peak > limit:
+            raise refusals.does_not_fit(self.stages, outcome, peak)
+        if plan.peak_bytes > limit:
+            return self._overrated(plan, peak)
+        return self._loosened(plan, peak, too_big)
+
+    def _needed(self, plan: Plan) -> int:
+        """The compiler's peak, which may leave out closed-over arrays; or else the prediction."""
+        peak = self._peak(plan, plan.peak_bytes, suspect=True)
+        return max(peak, min(plan.peak_bytes, peak + self.search.structure.constant_bytes))
+
+    def _overrated(self, leanest: Plan, peak: int) -> Plan:
+        """No plan is predicted to fit, but the leanest does. So a quicker one may fit as well."""
+        limit, plan = self.job.options.memory_limit, leanest
+        outcome = self.search.within(int(leanest.peak_bytes * limit / peak))
+        if outcome and outcome.prediction.seconds < (1 - _STEP / 3) * leanest.seconds:
+            quicker = self._plan(outcome, lean=True)
+            if (needed := self._needed(quicker)) <= limit:
+                plan, peak = quicker, needed
+        return with_compiled_peak(plan, peak)
 
     def _loosened(self, plan: Plan, peak: int, too_big: Plan | None) -> Plan:
         """If tightening cost much time and left memory unused, this tries once in between."""

@@ -31,6 +31,17 @@ def test_a_plan_that_the_compiler_finds_too_big_is_tightened(monkeypatch):
     assert real(plan.compile()) <= 6 * KERNEL
 
 
+def test_a_plan_that_fits_is_given_although_it_was_predicted_not_to(monkeypatch):
+    step, args = eight_layers(False)
+    real = pipeline.read_peak
+    monkeypatch.setattr(pipeline, "read_peak", lambda compiled: real(compiled) // 4)
+    with pytest.raises(planner.DoesNotFit):
+        data_parallel(step, abstract_mesh(8), memory_limit=KERNEL).plan(*args)
+    plan = data_parallel(step, mesh_of(8), memory_limit=KERNEL).plan(*args)
+    assert plan.peak_bytes == real(plan.compile()) // 4 <= KERNEL
+    assert "The peak is the compiler's" in str(plan)
+
+
 def test_scratch_space_that_the_prediction_lacks_is_not_silently_over_the_limit():
     def noise(key):
         return jax.random.normal(key, (512, 512), jnp.bfloat16)
