@@ -1,5 +1,8 @@
 """Every error and warning that the planner raises on purpose."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class PlannerError(Exception):
     """Base of every error raised on purpose. The message names the mistake and the fix."""
@@ -11,3 +14,12 @@ class DoesNotFit(PlannerError):
 
 class PlannerWarning(UserWarning):
     """The plan is correct, but something makes it slower than it could be."""
+
+
+@contextlib.contextmanager
+def prefixed(where: str) -> Iterator[None]:
+    """Puts `where` before the message of a `PlannerError` that the block raises."""
+    try:
+        yield
+    except PlannerError as error:
+        raise PlannerError(f"{where}: {error}") from None

@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 from jax.sharding import Mesh
 
+from planner import files
 from planner.errors import PlannerError
 from planner.formulation.constraints import Constraint, IgnoreAnnotations
 from planner.hardware import fields
@@ -130,10 +131,8 @@ def checked_constraints(given: Any) -> tuple[Constraint, ...]:
 def checked_folder(folder: Any) -> Path | None:
     if folder is None:
         return None
-    if not isinstance(folder, str | os.PathLike) or "://" in str(folder):
-        raise fields.wrong("cache_dir", folder, "the path of a local or mounted folder")
-    path = Path(folder).expanduser().absolute()
-    if path.exists() and not path.is_dir():
+    path = files.as_path(folder, "cache_dir").absolute()
+    if os.path.exists(path) and not os.path.isdir(path):
         raise PlannerError(f"cache_dir is {path}, which is a file. Give a folder.")
     return path
 

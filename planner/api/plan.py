@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
+from planner import files
 from planner.api.executable import Executable, sharding_on
 from planner.api.job import Job
 from planner.api.reading import leaving
@@ -16,11 +17,10 @@ from planner.api.reading.reader import Reader
 from planner.api.saved import documents, saving
 from planner.api.stages import Form
 from planner.api.verification import Verification, verify
-from planner.errors import PlannerError
 from planner.formulation.constraints import Constraint
 from planner.formulation.rounds import Outcome
 from planner.graph.ir import Role
-from planner.hardware import fields, files
+from planner.hardware import fields
 from planner.hardware.collectives import Collective
 from planner.report import difference, explanation, page, summary
 from planner.report.text import Text
@@ -113,7 +113,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plan as JSON, for `planner.load`. The file is replaced whole or not at all."""
-        documents.write(documents.as_path(path), saving.document_of(self))
+        documents.write(files.as_path(path), saving.document_of(self))
 
     def verify(self, *args: Any, **kwargs: Any) -> Verification:
         """Compiles for the target, and sets what was predicted beside what was compiled.
@@ -158,11 +158,8 @@ class Plan:
 
     def report(self, path: str | os.PathLike[str]) -> object:
         """Writes one self-contained HTML page. A notebook shows what this returns."""
-        file, made = documents.as_path(path), self._page()
-        try:
-            files.replace(file, made.html.encode())
-        except PlannerError as error:
-            raise PlannerError(f"The report cannot be saved as {file}: {error}") from None
+        file, made = files.as_path(path), self._page()
+        files.replace(file, made._html.encode(), f"The report {file}")
         return made
 
     @cached_property

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from planner.errors import PlannerError, PlannerWarning
-from planner.hardware import fields, files
+from planner.hardware import fields, toml
 from planner.hardware.profile import Profile
 
 GROUP = "planner.profiles"
@@ -18,7 +18,7 @@ GROUP = "planner.profiles"
 
 def load(path: Path) -> Profile:
     """An installed profile. Every search asks for them all, so each is parsed once."""
-    return _parsed(path, files.read(path))
+    return _parsed(path, toml.read(path))
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,9 +8,9 @@ import math
 import os
 import sys
 import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from planner import files
 from planner.cli import user_code
 from planner.errors import PlannerError
 
@@ -57,8 +57,8 @@ def add_parser(commands: Any) -> None:
     add(
         "--verify", action="store_true", help=f"compile and compare; exit {SURPRISED} on a surprise"
     )
-    add("--report", type=Path, metavar="FILE", help="write the HTML report")
-    add("-o", "--output", type=Path, metavar="FILE", help="save the plan, for planner.load")
+    add("--report", metavar="FILE", help="write the HTML report")
+    add("-o", "--output", metavar="FILE", help="save the plan, for planner.load")
     add("--json", action="store_true", help="print one JSON object instead of text")
 
 
@@ -96,15 +96,11 @@ def _axes(text: str) -> dict[str, int]:
 
 
 def _check_files(arguments: argparse.Namespace) -> None:
-    """Before the search, which may take minutes."""
-    files = {"--output": arguments.output, "--report": arguments.report}
-    paths = {flag: Path(os.path.realpath(x.expanduser())) for flag, x in files.items() if x}
+    given = {"--output": arguments.output, "--report": arguments.report}
+    paths = {flag: files.as_path(path, flag) for flag, path in given.items() if path is not None}
     for flag, path in paths.items():
-        if os.path.isdir(path):
-            raise PlannerError(f"{flag} is {path}, which is a folder. Give a file's name.")
-        if not os.path.isdir(path.parent):
-            raise PlannerError(f"{flag} is in {path.parent}, which is no folder. Make it first.")
-    if len(set(paths.values())) < len(paths):
+        files.check_output(path, flag)
+    if len(set(map(os.path.realpath, paths.values()))) < len(paths):
         raise PlannerError("--output and --report are the same file. Give each its own.")
 
 

@@ -1,6 +1,7 @@
 """What `planner profile import`, `list` and `show` do."""
 
 import dataclasses
+import os
 import re
 import sys
 import warnings
@@ -8,16 +9,18 @@ from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from planner import files
 from planner.api.lookup import Profile
 from planner.backend import registry
 from planner.backend.generic import guessed_profile
 from planner.errors import PlannerError
 from planner.hardware import fields, hosts
-from planner.profiling import describe, journal, placing, reading, text
+from planner.profiling import describe, journal, placing, reading
 from planner.profiling.fitting import doubts, fit
 from planner.profiling.logs import Hints
 from planner.profiling.plot import plot
 from planner.profiling.timings import Timings
+from planner.report.text import printable
 
 _MOST_NAMED = 5
 
@@ -43,7 +46,7 @@ def run_import(arguments: Namespace) -> None:
         names = [path.name for path in arguments.files]
         more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         of = f", of {' and '.join(arguments.system)}" if arguments.system else ""
-        source = text.printable(f"Timings in {', '.join(names[:_MOST_NAMED])}{more}{of}.")
+        source = printable(f"Timings in {', '.join(names[:_MOST_NAMED])}{more}{of}.")
     save(base, timings, source, arguments)
 
 
@@ -88,17 +91,14 @@ def _read(paths: Sequence[Path], arguments: Namespace, base: Profile) -> Timings
 
 
 def check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
-    """Before the work, which may take minutes."""
-    if output.is_dir() or not output.parent.is_dir():
-        problem = "is a folder" if output.is_dir() else "is in a folder that does not exist"
-        raise PlannerError(f"The output {output} {problem}. Give the path of a .toml file.")
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+    files.check_output(output, "The output")
+    if os.path.exists(output) and any(os.path.exists(x) and output.samefile(x) for x in inputs):
         raise PlannerError(f"The output {output} is one of the files of timings. Choose another.")
 
 
 def save(base: Profile, timings: Timings, source: str, arguments: Namespace) -> None:
     output: Path = arguments.output
-    name = fields.text("--name", text.printable(arguments.name or output.stem))
+    name = fields.text("--name", printable(arguments.name or output.stem))
     told = "" if base.provenance else f" {base.source}"
     about = f"{source}\nWhatever was not timed is from the profile {base.name}.{told}".strip()
     profile = dataclasses.replace(fit(base, timings, source), name=name, source=about)
@@ -112,4 +112,4 @@ def save(base: Profile, timings: Timings, source: str, arguments: Namespace) -> 
 
 def warn(messages: Iterable[str]) -> None:
     for message in messages:
-        print(f"warning: {text.printable(message)}", file=sys.stderr)
+        print(f"warning: {printable(message)}", file=sys.stderr)

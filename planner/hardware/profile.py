@@ -2,8 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,8 +10,9 @@ from typing import Any, ClassVar
 import ml_dtypes
 import numpy as np
 
-from planner.errors import PlannerError
-from planner.hardware import fields, files
+from planner import files
+from planner.errors import PlannerError, prefixed
+from planner.hardware import fields, toml
 from planner.hardware.curves import Curve
 from planner.hardware.provenance import Provenance
 
@@ -121,7 +121,7 @@ class Profile:
     ) -> "Profile":
         """The plain model: each mesh axis is a ring of `(seconds a hop, bytes a second)`."""
         pair = "a pair (seconds a hop, bytes a second)"
-        with _blame("Profile.from_axes"):
+        with prefixed("Profile.from_axes"):
             links = {}
             for name, figures in fields.table("axes", axes, "pairs").items():
                 if not isinstance(figures, list | tuple) or len(figures) != 2:
@@ -140,7 +140,7 @@ class Profile:
         """
         if not isinstance(name_or_path, str | os.PathLike):
             raise fields.wrong("profile", name_or_path, "a name, a path or a Profile")
-        path = Path(os.path.expanduser(name_or_path))
+        path = files.as_path(name_or_path, "profile")
         is_name = path.name == name_or_path and path.suffix.lower() != ".toml"
         if is_name and Profile._find is not None:
             try:
@@ -148,30 +148,29 @@ class Profile:
             except PlannerError:
                 if not os.path.isfile(path):
                     raise
-        with _blame(f"Profile {path}"):
-            text = files.read(path)
+        with prefixed(f"Profile {path}"):
+            text = toml.read(path)
         return cls._from_text(path, text, check=True)
 
     @classmethod
     def _from_text(cls, path: Path, text: str, *, check: bool) -> "Profile":
-        with _blame(f"Profile {path}"):
-            data = files.parse(text)
+        with prefixed(f"Profile {path}"):
+            data = toml.parse(text)
         try:
             profile = cls._from_data(data)
             if check and Profile._check is not None:
                 Profile._check(profile)
         except PlannerError as error:
-            line = files.line_of(text, getattr(error, "field", ""))
+            line = toml.line_of(text, getattr(error, "field", ""))
             at = f"line {line}: " if line else ""
             raise PlannerError(f"Profile {path}: {at}{error}") from None
         return profile
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a TOML file that `load` reads back as an equal profile."""
-        if not isinstance(path, str | os.PathLike):
-            raise fields.wrong("path", path, "a string or a Path")
-        with _blame(f"Profile {path}"):
-            files.write(Path(os.path.expanduser(path)), self._to_data())
+        file = files.as_path(path)
+        with prefixed(f"Profile {file}"):
+            toml.write(file, self._to_data())
 
     def _to_data(self) -> dict[str, Any]:
         data = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
@@ -202,14 +201,6 @@ class Profile:
             entries = fields.items(key, data.get(key, []), f"[[{key}]]")
             data[key] = [kind.from_data(f"{key}[{i}]", each) for i, each in enumerate(entries)]
         return cls(**data)
-
-
-@contextmanager
-def _blame(where: str) -> Iterator[None]:
-    try:
-        yield
-    except PlannerError as error:
-        raise PlannerError(f"{where}: {error}") from None
 
 
 def _present(data: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from planner.hardware import figures
 from planner.hardware.profile import Profile
 from planner.hardware.provenance import ORIGINS, Accuracy
 from planner.profiling import text
+from planner.report.text import printable
 
 EDITED = "edited"
 UNRECORDED = "not recorded"
@@ -68,7 +69,7 @@ def describe(profile: Profile, *, curves: bool = True) -> str:
         lines += [f"    {_error(error)}" for error in each.errors]
     if curves and profile.curves:
         lines += ["", *_aligned(list(_curves(profile)))]
-    return "\n".join(map(text.printable, lines))
+    return "\n".join(map(printable, lines))
 
 
 def _curves(profile: Profile) -> Iterator[list[str]]:
@@ -106,4 +107,4 @@ def _value(name: str, value: float) -> str:
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [text.printable("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows]
+    return [printable("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows]

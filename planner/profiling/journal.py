@@ -12,13 +12,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from planner.errors import PlannerError
-from planner.hardware import fields, files
+from planner import files
+from planner.errors import PlannerError, prefixed
+from planner.hardware import fields
 from planner.hardware.collectives import KINDS
 from planner.hardware.curves import Group
 from planner.hardware.profile import Profile, is_dtype
 from planner.profiling import text
 from planner.profiling.timings import MAX_BYTES, SECONDS, CollectiveTiming, ComputeTiming, Timings
+from planner.report.text import printable
 
 FORMAT = 1
 MATMUL = "matmul"
@@ -76,7 +78,7 @@ class Journal:
     def where(self) -> str:
         count, kind, processes, jax = (self.machine.get(key, "?") for key in _MACHINE)
         several = "" if processes == 1 else f" in {processes} processes"
-        return text.printable(f"{count} x {kind}{several} with jax {jax}")
+        return printable(f"{count} x {kind}{several} with jax {jax}")
 
     @property
     def source(self) -> str:
@@ -106,14 +108,12 @@ def parse(name: str, lines: Sequence[str]) -> Journal:
                 raise PlannerError(f"{name}, line {number} is not valid JSON: {error}.") from None
             journal.warnings.append(f"{name}, line {number} is truncated, and left out.")
             break
-        try:
+        with prefixed(f"{name}, line {number}"):
             if journal is None:
                 journal = _head(data)
             else:
                 probe, samples = _entry(data, journal.base)
                 journal.samples.setdefault(probe, []).extend(samples)
-        except PlannerError as error:
-            raise PlannerError(f"{name}, line {number}: {error}") from None
     assert journal is not None
     return journal
 
@@ -122,10 +122,7 @@ def start(path: Path, journal: Journal) -> None:
     """Writes the file anew, in one step."""
     head = {_MARK: FORMAT, "machine": journal.machine, "base": journal.base._to_data()}
     lines = [json.dumps(head) + "\n", *(_line(*each) for each in journal.samples.items())]
-    try:
-        files.replace(path, "".join(lines).encode())
-    except PlannerError as error:
-        raise PlannerError(f"{path}: {error}") from None
+    files.replace(path, "".join(lines).encode(), str(path))
 
 
 def append(path: Path, probe: Probe, samples: Sequence[float]) -> None:

@@ -1,15 +1,14 @@
 """Draws what a profile predicts against what was timed."""
 
-import io
 import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from planner import files
 from planner.api import lookup
 from planner.errors import PlannerError
-from planner.hardware import files
 from planner.hardware.calibration import GROUP, MakeModel, calibrated, laid_out
 from planner.hardware.collectives import KINDS
 from planner.hardware.profile import Profile
@@ -57,12 +56,8 @@ def plot(profile: Profile, timings: Timings, path: Path) -> None:
             _collective(figure.add_subplot(rows, columns, i), profile, make, kind, series)
         if timings.compute:
             _compute(figure.add_subplot(rows, columns, panels), profile, make, timings.compute)
-        content = io.BytesIO()
-        figure.savefig(content, format=form, dpi=110)
-    try:
-        files.replace(path, content.getvalue())
-    except PlannerError as error:
-        raise PlannerError(f"{path}: {error}") from None
+        with files.replacing(path, str(path)) as file:
+            figure.savefig(file, format=form, dpi=110)
 
 
 def _collective(axes: Any, profile: Profile, make: MakeModel, kind: str, series: Series) -> None:

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from planner import files
 from planner.errors import PlannerError
-from planner.hardware import files
 from planner.hardware.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER
 
 MAX_BYTES = 64 * 2**20
@@ -72,8 +72,3 @@ def kind_named(name: str) -> str | None:
 def size(nbytes: float) -> str:
     power = min(4, max(0, (int(nbytes).bit_length() - 1) // 10))
     return f"{nbytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def printable(line: str) -> str:
-    """Text from a file, with escapes for whatever would steer a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)

@@ -16,7 +16,7 @@ _COLLECTIVES = 15
 
 @dataclass(frozen=True, repr=False)
 class Page:
-    html: str
+    _html: str
 
     def __repr__(self) -> str:
         return "<a plan's report>"
@@ -24,12 +24,13 @@ class Page:
     def _repr_html_(self) -> str:
         """In a frame, so that neither page's styles and scripts reach the other."""
         style = "width:100%;height:900px;border:0"
-        return tag("iframe", srcdoc=self.html, sandbox="allow-scripts", style=style, title="Plan")
+        return tag("iframe", srcdoc=self._html, sandbox="allow-scripts", style=style, title="Plan")
 
 
 def render(plan: Summary, details: Details) -> Page:
     style, script = (
-        resources.files(__package__).joinpath(name).read_text() for name in ("page.css", "page.js")
+        resources.files(__package__).joinpath(name).read_text("utf-8")
+        for name in ("page.css", "page.js")
     )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"

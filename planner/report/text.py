@@ -54,7 +54,9 @@ def traffic(nbytes: int, trips: int) -> str:
 
 def printable(name: str) -> str:
     """With control characters, which users' names may have, escaped."""
-    return name if name.isprintable() else ascii(name)[1:-1]
+    if name.isprintable():
+        return name
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -1,18 +1,18 @@
 """The IOPDDL contest's JSON format."""
 
+import contextlib
 import gzip
 import json
 import math
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from planner.errors import PlannerError
+from planner import files
+from planner.errors import PlannerError, prefixed
 from planner.solver.arrays import Floats, Ints
 from planner.solver.model import build_model
 from planner.solver.packed_json import PackedJson, read_packed_json
@@ -47,10 +47,8 @@ def read_iopddl(path: str | os.PathLike[str]) -> Problem:
 
 def read_instance(path: str | os.PathLike[str]) -> Instance:
     """Reads a problem together with its exact costs."""
-    try:
+    with prefixed(os.fspath(path)):
         return _Reader(read_packed_json(path)).instance()
-    except PlannerError as error:
-        raise PlannerError(f"{os.fspath(path)}: {error}") from None
 
 
 class _Reader:
@@ -153,15 +151,13 @@ def write_iopddl(problem: Problem, path: str | os.PathLike[str]) -> None:
     node that an edge forces to take the same choice. The problem's own nodes come first.
     """
     build_model(problem, problem.limit)  # Checks it.
-    target = Path(path)
-    try:
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder, target.name)
-            with (gzip.open if target.suffix == ".gz" else open)(draft, "wt") as file:
-                file.writelines(_text(_with_single_usages(problem)))
-            os.replace(draft, target)
-    except OSError as error:
-        raise PlannerError(f"Cannot write {target}: {error.strerror}.") from None
+    target = files.as_path(path)
+    with files.replacing(target, str(target)) as file:
+        packed = target.suffix == ".gz"
+        with (
+            gzip.GzipFile("", "wb", fileobj=file) if packed else contextlib.nullcontext(file) as out
+        ):
+            out.writelines(part.encode() for part in _text(_with_single_usages(problem)))
 
 
 def _with_single_usages(problem: Problem) -> Problem:

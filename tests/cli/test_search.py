@@ -129,8 +129,8 @@ def test_frameworks_objects_get_their_own_search(search, name, path):
         ("my_model:setup --memory-limit lots", "14GiB"),
         ("my_model:setup --time-limit -1", "time_limit"),
         ("my_model:setup --donate 5", "has 2 positional"),
-        ("my_model:setup -o missing/plan.json", "which is no folder"),
-        ("my_model:setup --report .", "which is a folder"),
+        ("my_model:setup -o missing/plan.json", "folder that does not exist"),
+        ("my_model:setup --report .", "is a folder"),
         ("my_model:setup --report same -o same", "the same file"),
     ],
 )

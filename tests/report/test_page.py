@@ -44,7 +44,7 @@ def test_the_file_refers_to_nothing_and_escapes_names(tmp_path):
 
 
 def test_a_report_that_cannot_be_written_says_so(tmp_path):
-    with pytest.raises(planner.PlannerError, match=r"cannot be saved as .*missing"):
+    with pytest.raises(planner.PlannerError, match=r"report .*missing.* cannot be written"):
         planned().report(tmp_path / "missing" / "plan.html")
     assert not list(tmp_path.iterdir())
 

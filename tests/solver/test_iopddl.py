@@ -166,5 +166,5 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(PlannerError, match="NaN"):
         write_iopddl(problem, path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
-    with pytest.raises(PlannerError, match="Cannot write"):
+    with pytest.raises(PlannerError, match="json cannot be written"):
         write_iopddl(random_problem(0), tmp_path / "no" / "p.json")

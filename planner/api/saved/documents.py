@@ -2,18 +2,19 @@
 
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import Any
 
-from planner.errors import PlannerError
-from planner.hardware import fields, files
+from planner import files
+from planner.errors import PlannerError, prefixed
+from planner.hardware import fields
 
 FORMAT = 1
 MAX_BYTES = 256 * 2**20
 _LISTED = ("mesh_choice", "arguments", "results", "operations")
 
 Document = dict[str, Any]
+as_path = files.as_path
 
 
 def sealed(content: Document) -> Document:
@@ -45,29 +46,17 @@ def dumps(document: Document) -> str:
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise fields.wrong("path", path, "a string or a path")
-    if "://" in str(path):
-        raise fields.wrong("path", path, "on a local or mounted disk, not a URL")
-    return Path(path).expanduser()
-
-
 def write(path: Path, document: Document) -> None:
-    try:
-        content = dumps(document).encode()
+    content = dumps(document).encode()
+    with prefixed(f"The plan cannot be saved as {path}"):
         if len(content) > MAX_BYTES:
             raise PlannerError(f"it would be over {MAX_BYTES >> 20} MiB. Scan over the layers.")
         files.replace(path, content)
-    except PlannerError as error:
-        raise PlannerError(f"The plan cannot be saved as {path}: {error}") from None
 
 
 def read(path: Path) -> Document:
-    try:
+    with prefixed(f"The plan {path} cannot be loaded"):
         return _checked(_parsed(path))
-    except PlannerError as error:
-        raise PlannerError(f"The plan {path} cannot be loaded: {error}") from None
 
 
 def _parsed(path: Path) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from jax.sharding import AbstractMesh
 
+from planner import files
 from planner.api.cluster import Cluster
 from planner.api.equinox import filter_search
 from planner.api.nnx import nnx_search
@@ -38,7 +39,7 @@ def load(
     """
     team = Team.of(mesh)
     with team.reporting():
-        file = documents.as_path(path)
+        file = files.as_path(path)
         saved = team.first(Topic.LOAD, documents.read(file) if team.leads else None)
         return from_document(saved, f"The plan {file}", fn, mesh, options)
 

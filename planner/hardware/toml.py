@@ -1,16 +1,14 @@
-"""Reads and writes the TOML files that hold profiles; and any file, bounded or in one step."""
+"""Reads and writes the TOML files that hold profiles."""
 
-import codecs
-import os
 import re
 import textwrap
 import tomllib
-import uuid
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
+from planner import files
 from planner.errors import PlannerError
 from planner.hardware import fields
 
@@ -33,30 +31,11 @@ _CAUSES = {
 
 def read(path: Path) -> str:
     """The file's text, however it was encoded and its lines were ended."""
-    raw = bounded(path, MAX_BYTES, ", too large to be a profile")
+    raw = files.bounded(path, MAX_BYTES, ", too large to be a profile")
     try:
-        return re.sub("\r\n?", "\n", raw.decode(encoding(raw)))
+        return re.sub("\r\n?", "\n", raw.decode(files.encoding(raw)))
     except UnicodeDecodeError:
         raise PlannerError("it is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def bounded(path: Path, limit: int, if_over: str, name: str = "it") -> bytes:
-    """The file's bytes. Errors call it `name`, and `if_over` ends the one about its size."""
-    try:
-        with path.open("rb") as file:
-            # A pipe or a device has no size to ask for.
-            is_over = os.fstat(file.fileno()).st_size > limit
-            raw = b"" if is_over else file.read(limit + 1)
-    except OSError as error:
-        raise PlannerError(f"{name} cannot be read: {error.strerror}. Check the path.") from None
-    if is_over or len(raw) > limit:
-        raise PlannerError(f"{name} is over {limit // 2**20} MiB{if_over}.")
-    return raw
-
-
-def encoding(raw: bytes) -> str:
-    """UTF-8, unless a byte-order mark says otherwise."""
-    return "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def parse(text: str) -> dict[str, Any]:
@@ -136,7 +115,7 @@ def write(path: Path, data: dict[str, Any]) -> None:
     content = (filled if tomllib.loads(filled) == tomllib.loads(text) else text).encode()
     if len(content) > MAX_BYTES:
         raise PlannerError(f"it would be over {MAX_BYTES // 2**20} MiB. Thin out its tables.")
-    replace(path, content)
+    files.replace(path, content)
 
 
 def _fill(match: re.Match[str]) -> str:
@@ -150,23 +129,3 @@ def _fill(match: re.Match[str]) -> str:
 def _exponent(match: re.Match[str]) -> str:
     first, rest, zeros = match.groups()
     return f"{first}{rest and '.'}{rest}e{len(rest + zeros)}"
-
-
-def replace(path: Path, content: bytes) -> None:
-    """Replaces the file in one step, so that a reader never sees half of it."""
-    target = Path(os.path.realpath(path))
-    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
-    try:
-        if target.exists() and not (target.is_file() or target.is_dir()):
-            target.write_bytes(content)  # A device or a pipe is written to, never replaced.
-            return
-        try:
-            with draft.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise PlannerError(f"it cannot be written: {error.strerror}. Check the path.") from None

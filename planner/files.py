@@ -1,0 +1,79 @@
+"""Reads a file up to a limit, and replaces one in a single step."""
+
+import codecs
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from planner.errors import PlannerError
+
+
+def as_path(path: Any, name: str = "path") -> Path:
+    """The user's path, with `~` expanded. Errors call it `name`."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise PlannerError(f"{name} must be a string or a path, not {repr(path)[:80]}.")
+    if "://" in text:
+        raise PlannerError(f"{name} must be on a local or mounted disk, not a URL: {text[:80]!r}.")
+    return Path(os.path.expanduser(text))
+
+
+def check_output(path: Path, name: str) -> None:
+    """For before the work whose result goes there, which may take minutes."""
+    if os.path.isdir(path):
+        raise PlannerError(f"{name} {path} is a folder. Give a file's name.")
+    if not os.path.isdir(path.parent):
+        raise PlannerError(f"{name} {path} is in a folder that does not exist. Make it first.")
+
+
+def bounded(path: Path, limit: int, if_over: str, name: str = "it") -> bytes:
+    """The file's bytes. Errors call it `name`, and `if_over` ends the one about its size."""
+    try:
+        with path.open("rb") as file:
+            # A pipe or a device has no size to ask for.
+            is_over = os.fstat(file.fileno()).st_size > limit
+            raw = b"" if is_over else file.read(limit + 1)
+    except OSError as error:
+        raise PlannerError(f"{name} cannot be read: {error.strerror}. Check the path.") from None
+    if is_over or len(raw) > limit:
+        raise PlannerError(f"{name} is over {limit // 2**20} MiB{if_over}.")
+    return raw
+
+
+def encoding(raw: bytes) -> str:
+    """UTF-8, unless a byte-order mark says otherwise."""
+    return "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def replace(path: Path, content: bytes, name: str = "it") -> None:
+    with replacing(path, name) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, name: str = "it") -> Iterator[IO[bytes]]:
+    """A file that takes this one's place and permissions when the block ends without an error, so
+    that a reader never sees half of it. A device or a pipe is written to, never replaced."""
+    try:
+        if path.exists() and not path.is_file():
+            with path.open("wb") as file:
+                yield file
+            return
+        target = Path(os.path.realpath(path))
+        draft = target.parent / f".{uuid.uuid4().hex}.tmp"
+        try:
+            with draft.open("xb") as file:
+                with contextlib.suppress(OSError):  # there is none yet, or the disk keeps no modes
+                    shutil.copymode(target, draft)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise PlannerError(f"{name} cannot be written: {error.strerror}. Check the path.") from None
