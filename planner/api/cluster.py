@@ -18,10 +18,9 @@ from planner.errors import PlannerError
 from planner.hardware import fields
 from planner.hardware.calibration import calibrated
 from planner.hardware.collectives import KINDS
+from planner.hardware.curves import MAX_DEVICES
 from planner.hardware.profile import Profile
 from planner.hardware.topology import Request
-
-_MAX_DEVICES = 2**20
 
 
 class Cluster:
@@ -122,7 +121,8 @@ class Cluster:
         return AbstractMesh(tuple(axes.values()), tuple(axes), (AxisType.Auto,) * len(axes))
 
     def _key(self) -> tuple[object, ...]:
-        return self._profile, self._backend.name, self._topology.grid, tuple(self._axes.items())
+        hardware = self._profile, self._backend.name, self._topology.grid, self.num_workers
+        return *hardware, tuple(self._axes.items())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Cluster) and self._key() == other._key()
@@ -137,8 +137,8 @@ class Cluster:
 
 
 def _count(name: str, value: int | None) -> int | None:
-    if value is not None and fields.count(name, value) > _MAX_DEVICES:
-        raise fields.wrong(name, value, f"at most {_MAX_DEVICES}")
+    if value is not None and fields.count(name, value) > MAX_DEVICES:
+        raise fields.wrong(name, value, f"at most {MAX_DEVICES}")
     return None if value is None else int(value)
 
 

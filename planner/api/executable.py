@@ -11,14 +11,10 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from planner import compat
 from planner.api.processes.team import Team
-from planner.api.signature import HOST, Abstract, Signature
+from planner.api.signature import Abstract, Signature
 from planner.api.target import Target
-from planner.api.tracing import Traced, auto_view, stand_in, under
+from planner.api.tracing import Traced, auto_view, sharding_on, stand_in, under
 from planner.lowering.annotate import Annotated
-
-
-def sharding_on(mesh: Mesh | AbstractMesh, spec: PartitionSpec, array: Abstract) -> NamedSharding:
-    return NamedSharding(mesh, spec, memory_kind=HOST if array.host else None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,8 @@
 """What one search starts from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -32,6 +32,8 @@ class Job:
     out_shardings: Sequence[Given]
     earlier: Mapping[int, PartitionSpec]
     """By argument: the layouts that an earlier signature's plan left the arrays in."""
+    take_apart: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, Any]]
+    """From a call's dynamic arguments to pytrees of arrays, and what else a framework has there."""
     meshes: "Candidates | None" = None
     """If the mesh is still to be chosen. The target's is then only the first to try."""
     _graphs: dict[tuple[Traced, bool], Graph] = field(default_factory=dict, repr=False)

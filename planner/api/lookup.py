@@ -9,6 +9,7 @@ from planner.errors import PlannerError
 from planner.hardware.profile import Profile
 from planner.hardware.topology import Topology
 
+# `planner.Profile` comes from here, so that the registry has given it its look-up by name.
 __all__ = ["Profile", "backend_for", "find_profile", "priced_by"]
 
 

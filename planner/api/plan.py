@@ -10,12 +10,13 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from planner import files
-from planner.api.executable import Executable, sharding_on
+from planner.api.executable import Executable
 from planner.api.job import Job
 from planner.api.reading import leaving
 from planner.api.reading.reader import Reader
 from planner.api.saved import documents, saving
 from planner.api.stages import Form
+from planner.api.tracing import sharding_on
 from planner.api.verification import Verification, verify
 from planner.formulation.constraints import Constraint
 from planner.formulation.rounds import Outcome
@@ -118,18 +119,10 @@ class Plan:
     def verify(self, *args: Any, **kwargs: Any) -> Verification:
         """Compiles for the target, and sets what was predicted beside what was compiled.
 
-        Given the dynamic arguments, it also runs both the plan and the unplanned function on
-        copies of them, and compares the results.
+        Given a call's arguments, it also runs both the plan and the unplanned function on copies
+        of them, and compares the results. Static arguments may be left out.
         """
-        call = (args, kwargs) if args or kwargs else None
-        return verify(
-            self._executable,
-            self.collectives,
-            self.peak_bytes,
-            self._memory_limit,
-            self._paths,
-            call,
-        )
+        return verify(self, args, kwargs)
 
     def explain(self) -> str:
         """The costliest collectives with their source lines, and what is replicated and why."""

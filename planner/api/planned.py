@@ -215,7 +215,9 @@ class Planned:
             "out_shardings", self._out_shardings(), traced.results, mesh
         )
         earlier = earlier_layouts(itertools.chain(*self._plans.values()), places, signature)
-        return Job(self._options, target, signature, traced, places, given, outs, earlier)
+        return Job(
+            self._options, target, signature, traced, places, given, outs, earlier, self._take_apart
+        )
 
 
 def _described(leaves: list[Any]) -> Hashable:

@@ -57,8 +57,12 @@ def under(mesh: Mesh | AbstractMesh) -> Iterator[None]:
             yield
 
 
+def sharding_on(mesh: Mesh | AbstractMesh, spec: PartitionSpec, array: Abstract) -> NamedSharding:
+    return NamedSharding(mesh, spec, memory_kind=HOST if array.host else None)
+
+
 def stand_in(array: Abstract, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> Any:
-    sharding = NamedSharding(mesh, spec, memory_kind=HOST if array.host else None)
+    sharding = sharding_on(mesh, spec, array)
     return jax.ShapeDtypeStruct(
         array.shape, array.dtype, sharding=sharding, weak_type=array.weak_type
     )

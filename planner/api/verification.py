@@ -1,8 +1,9 @@
 """Sets a plan's predictions beside what the compiler made of it."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,17 @@ from jax.experimental import multihost_utils
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh
 
-from planner.api.executable import Executable, sharding_on
-from planner.api.signature import abstract
-from planner.api.tracing import under
+from planner.api.executable import Executable
+from planner.api.job import Job
+from planner.api.signature import abstract, split_statics
+from planner.api.tracing import sharding_on, under
 from planner.backend.compiled import read_peak
 from planner.errors import PlannerError
 from planner.hardware.collectives import Collective
 from planner.report import comparison
+
+if TYPE_CHECKING:
+    from planner.api.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -49,37 +54,41 @@ class Verification:
         return comparison.render(self.predicted, self.compiled, self.surprises)
 
 
-def verify(
-    executable: Executable,
-    collectives: tuple[Collective, ...],
-    peak_bytes: int,
-    limit: int,
-    paths: Sequence[str],
-    call: Any,
-) -> Verification:
-    differences = [] if call is None else _differences(executable, paths, call)
+def verify(plan: "Plan", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verification:
+    executable, differences = plan._executable, []
+    if args or kwargs:
+        differences = _differences(executable, plan._paths, _arrays(plan._job, args, kwargs))
     module = executable.compiled
     legs = executable.target.costs.legs
-    predicted = Figures(tuple(leg for each in collectives for leg in legs(each)), peak_bytes)
+    sent = tuple(leg for each in plan.collectives for leg in legs(each))
+    predicted = Figures(sent, plan.peak_bytes)
     compiled = Figures(executable.target.read_collectives(module), read_peak(module))
-    surprises = comparison.surprises(predicted, compiled, limit)
+    surprises = comparison.surprises(predicted, compiled, plan._memory_limit)
     return Verification(predicted, compiled, (*surprises, *differences))
 
 
-def _differences(executable: Executable, paths: Sequence[str], call: Any) -> list[str]:
+def _arrays(job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those of a call, which has either the planned static arguments or none."""
+    with contextlib.suppress(PlannerError):  # an array stands where a static argument did
+        dynamic, named, statics = split_statics(job.options, args, kwargs)
+        if statics == job.signature.statics:
+            args, kwargs = dynamic, named
+    return jax.tree.leaves(job.take_apart(args, kwargs)[0])
+
+
+def _differences(executable: Executable, paths: Sequence[str], leaves: list[Any]) -> list[str]:
     mesh, traced = executable.target.mesh, executable.traced
     if not isinstance(mesh, Mesh):
         raise PlannerError(
             "This plan's mesh has no devices to run on. Call verify() without arguments, or "
             "search on a jax.sharding.Mesh."
         )
-    leaves = jax.tree.leaves(call)
     found = [(array := abstract(leaf)) and array[:2] for leaf in leaves]
     concrete = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
     if not concrete or found != [array[:2] for array, _ in executable.arguments]:
         raise PlannerError(
             "verify takes real arrays of the shapes and dtypes that were planned, passed as they "
-            "were, less the static arguments."
+            "were to the step."
         )
 
     def copies(on: Any, specs: Sequence[Any]) -> list[Any]:

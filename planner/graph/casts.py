@@ -37,7 +37,7 @@ def _liftable(graph: Graph) -> dict[int, Op]:
 
 
 def _narrows(graph: Graph, op: Op) -> bool:
-    if op.role is not Role.PRIMITIVE or op.eqn.primitive.name != "convert_element_type":
+    if op.primitive != "convert_element_type":
         return False
     source, result = graph.types[op.operands[0]], graph.types[op.results[0]]
     return result.itemsize < source.itemsize and jnp.issubdtype(result.dtype, jnp.floating)

@@ -64,7 +64,7 @@ def type_name(kind: Type) -> str:
 
 
 def op_name(op: Op) -> str:
-    return op.eqn.primitive.name if op.role is Role.PRIMITIVE else op.role.name.lower()
+    return op.primitive or op.role.name.lower()
 
 
 def _settings(op: Op) -> object:

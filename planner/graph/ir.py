@@ -105,6 +105,11 @@ class Op(NamedTuple):
     port: int = -1
     detail: Any = None
 
+    @property
+    def primitive(self) -> str:
+        """Its primitive's name, or an empty string if it has another role."""
+        return self.eqn.primitive.name if self.role is Role.PRIMITIVE else ""
+
     def located(self) -> Any:
         """The innermost equation around this operation that the user's own code wrote."""
         for eqn in (self.eqn, *self.context.callers):

@@ -28,7 +28,7 @@ def _trips(graph: Graph, test: int, body: int) -> int | None:
         p for p in graph.scopes[test].ports if graph.ports[p].crossing is Crossing.CONTROL
     )
     comparison = _maker(graph, _given(graph, control, test))
-    if comparison is None or (name := _name(comparison)) not in _MIRRORED:
+    if comparison is None or (name := comparison.primitive) not in _MIRRORED:
         return None
     counter, bound = comparison.operands
     if _constant(graph, bound) is None:
@@ -53,17 +53,13 @@ def _trips(graph: Graph, test: int, body: int) -> int | None:
 def _stride(graph: Graph, port: int, body: int) -> int | None:
     """What each trip adds to a carry."""
     op = _maker(graph, _given(graph, port, body))
-    if op is None or _name(op) not in ("add", "sub"):
+    if op is None or op.primitive not in ("add", "sub"):
         return None
-    for counter, step in (op.operands, op.operands[::-1])[: 2 if _name(op) == "add" else 1]:
+    for counter, step in (op.operands, op.operands[::-1])[: 2 if op.primitive == "add" else 1]:
         source, size = _maker(graph, counter), _constant(graph, step)
         if source and source.role is Role.SOURCE and source.port == port and size is not None:
-            return size if _name(op) == "add" else -size
+            return size if op.primitive == "add" else -size
     return None
-
-
-def _name(op: Op) -> str:
-    return op.eqn.primitive.name if op.role is Role.PRIMITIVE else ""
 
 
 def _given(graph: Graph, port: int, scope: int) -> int:
@@ -78,7 +74,7 @@ def _origin(graph: Graph, value: int) -> int:
         op = graph.ops[index]
         if op.role is Role.SOURCE and graph.ports[op.port].crossing is Crossing.SHARED:
             value = _given(graph, op.port, graph.scopes[op.scope].parent)
-        elif _name(op) in _SAME and all(_is_integer(graph, v) for v in (value, op.operands[0])):
+        elif op.primitive in _SAME and all(_is_integer(graph, v) for v in (value, op.operands[0])):
             value = op.operands[0]
         else:
             break

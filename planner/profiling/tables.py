@@ -141,7 +141,11 @@ def read_table(name: str, lines: Sequence[str]) -> dict[str, Timings]:
 def _split(line: str, separator: str) -> list[str]:
     if separator == " ":
         line = " ".join(line.split())
-    return [c.strip() for c in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    try:
+        row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    except csv.Error:  # a cell too long to be a column's name
+        return []
+    return [cell.strip() for cell in row]
 
 
 def _names(header: Sequence[str]) -> list[str]:

@@ -83,3 +83,18 @@ def test_filter_search_keeps_what_is_not_an_array_static():
     assert before.layers[0].weight.is_deleted()
     with pytest.raises(planner.PlannerError, match="all-except-first"):
         planner.filter_search(apply, mesh_of(8), donate=True)
+
+
+def test_verify_takes_a_frameworks_objects():
+    def tied(model, x):
+        return model.tied(model.middle(x))
+
+    for search, model, fn in (
+        (planner.nnx_search, Net(), tied),
+        (
+            planner.filter_search,
+            eqx.nn.MLP(8, 8, 8, 1, key=jax.random.key(0)),
+            lambda f, x: f(x[0]),
+        ),
+    ):
+        assert search(fn, mesh_of(8)).plan(model, X).verify(model, X).ok

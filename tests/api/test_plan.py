@@ -80,6 +80,13 @@ def test_verify_sets_predicted_beside_compiled():
         planned().verify(PARAMS, X[:4])
 
 
+def test_verify_takes_the_planned_static_arguments_or_none():
+    plan = planner.search(lambda times, x: x * times, mesh_of(8), static_argnums=0).plan(3, X)
+    assert plan.verify(3, X).ok and plan.verify(X).ok
+    with pytest.raises(planner.PlannerError, match="passed as they were"):
+        plan.verify(4, X)
+
+
 def test_verify_points_at_the_line_of_a_surprise():
     def stubborn(x):
         def body(block):  # y is left to XLA in here, so the planner does not see it move

@@ -69,6 +69,7 @@ def test_with_mesh_gives_a_new_value():
     laid = cluster.with_mesh(data=4, model=4)
     assert repr(laid) == "Cluster('h100-sxm', num_hosts=2).with_mesh(data=4, model=4)"
     assert laid != cluster == Cluster("h100-sxm", num_devices=16)
+    assert Cluster("gb200", num_hosts=4) != Cluster("gb200", num_hosts=8, num_devices=16)
     assert pickle.loads(pickle.dumps(laid)) in {laid}
     spans = resolve(laid).topology.axes
     assert [span.link.name for span in spans["data"]] == ["network", "nvlink"]

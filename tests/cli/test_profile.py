@@ -40,6 +40,7 @@ def test_hardware_that_no_backend_knows(planner, tmp_path):
         ("import a.log --base l40s -o a.log", "one of the files"),
         ("import a.log --base l40s -o no/p.toml", "folder that does not exist"),
         ("import b.log --base l40s -o old.toml", "nothing to fit"),
+        ("import long.txt --base l40s -o old.toml", "not a file of timings"),
         ("show", "Name a profile"),
         ("show tpu-v4 --plot", "no curves to draw"),
         ("show l40s --plot p.gif", "must end in .png"),
@@ -47,6 +48,7 @@ def test_hardware_that_no_backend_knows(planner, tmp_path):
 )
 def test_a_mistake_is_named_and_nothing_is_lost(planner, tmp_path, line, message):
     files = {"a.log": samples.log(), "b.log": samples.log("broadcast"), "old.toml": "old"}
+    files["long.txt"] = "x" * 200_000
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     status, _, err = planner(line)

@@ -78,6 +78,14 @@ def test_a_plan_for_a_cluster_runs_on_its_devices(tmp_path):
     assert_same(result, step(*ARGS))
 
 
+def test_what_was_disabled_in_another_backend_is_no_obstacle(tmp_path):
+    off = ["overlap", "whole_collectives"]
+    priced = planner.search(step, mesh_of(2, 4), profile="tpu-v5e", disable=off)
+    priced.plan(*ARGS).save(tmp_path / "plan.json")
+    loaded = planner.load(tmp_path / "plan.json", step, mesh_of(2, 4)).plan(*ARGS)
+    assert saving.document_of(loaded)["options"]["disable"] == ["overlap"]
+
+
 def test_static_arguments_and_frameworks_are_remembered(tmp_path):
     def scaled(model, x, times):
         return model(x) * times

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from planner.api.reading import origins, places
-from planner.api.reading.origins import CLOSED_OVER, FILLED, Dimensions, primitive
+from planner.api.reading.origins import CLOSED_OVER, FILLED, Dimensions
 from planner.formulation.program import Program
 from planner.graph.ir import Phase, Role
 from planner.graph.names import Names
@@ -93,14 +93,14 @@ class Anatomy:
         op = self.graph.ops[index]
         found = [self.roots[op.operands[position]] for position in self.weights.get(index, ())]
         if found and found[0] >= 0:
-            name = "rows of" if primitive(op) == "gather" else "product with"
+            name = "rows of" if op.primitive == "gather" else "product with"
             name += f" {self.paths[found[0]]}"
         else:
-            name = f"{primitive(op) or 'sharding constraint'} at {text.short(places.lines(op)[0])}"
+            name = f"{op.primitive or 'sharding constraint'} at {text.short(places.lines(op)[0])}"
         return name + ", backward" * (op.phase is Phase.BACKWARD)
 
     def _is_view(self, index: int) -> bool:
-        return primitive(self.graph.ops[index]) in ("convert_element_type", "reshape", "transpose")
+        return self.graph.ops[index].primitive in ("convert_element_type", "reshape", "transpose")
 
     def _summed(self, index: int) -> set[int]:
         rule = self.program.rules[index]
@@ -139,7 +139,7 @@ class Anatomy:
     def _given(self, index: int) -> list[int]:
         """The operands of a product or a look-up that come from outside, and have no batch."""
         op, rule = self.graph.ops[index], self.program.rules[index]
-        if primitive(op) == "gather":
+        if op.primitive == "gather":
             count = int(self._batch in self.dimensions.of(op.results[0]))
         else:
             count = 2 if rule.flops and rule.fixed is None else 0
@@ -168,7 +168,7 @@ class Anatomy:
                 )
         for index in self._forward:
             op, rule = self.graph.ops[index], self.program.rules[index]
-            name, numbers = primitive(op), self.dimensions.factors(index)
+            name, numbers = op.primitive, self.dimensions.factors(index)
             found[Split.SEQUENCE].update(numbers[f] for f in self._summed(index) if f in numbers)
             if name == "conv_general_dilated":
                 lhs, _, out = op.eqn.params["dimension_numbers"]

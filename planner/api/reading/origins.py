@@ -15,10 +15,6 @@ CLOSED_OVER = -3
 _REORDERING = ("gather", "reshape", "scatter", "transpose")
 
 
-def primitive(op: Op) -> str:
-    return op.eqn.primitive.name if op.role is Role.PRIMITIVE else ""
-
-
 def roots(program: Program) -> list[int]:
     """By value: the number of the argument that it is a cast, slice or multiple of, or one of the
     constants above."""
@@ -28,7 +24,7 @@ def roots(program: Program) -> list[int]:
     ports = {port: number for number, port in enumerate(graph.arguments)}
     for op, rule in zip(graph.ops, program.rules, strict=True):
         given = [value for value in op.operands if sizes[value] > 1 and found[value] != FILLED]
-        looks_up = len(given) > 1 and primitive(op) == "gather"
+        looks_up = len(given) > 1 and op.primitive == "gather"
         if op.role is Role.SOURCE:
             root = _across(graph, op, ports.get(op.port, COMPUTED))
         elif not given:
@@ -60,7 +56,7 @@ class Dimensions:
         self._leaders: dict[int, int] = {}
         parts: list[tuple[int, int]] = []
         for index, (op, rule) in enumerate(zip(graph.ops, program.rules, strict=True)):
-            if primitive(op) != "shard_map":  # whose factors are mesh axes
+            if op.primitive != "shard_map":  # whose factors are mesh axes
                 parts += self._line_up(index)
                 self._resized(op, rule)
         for ends in graph.port_ops:
@@ -107,7 +103,7 @@ class Dimensions:
 
     def _resized(self, op: Op, rule: Einsum) -> None:
         """A dimension that is sliced, padded or sorted has no factor, but stays what it was."""
-        if not op.results or rule.flops or primitive(op).startswith(_REORDERING):
+        if not op.results or rule.flops or op.primitive.startswith(_REORDERING):
             return
         types = self._program.graph.types
         for result, outs in zip(op.results, rule.results, strict=True):

@@ -8,7 +8,6 @@ from functools import cached_property
 
 from planner.api.reading import places
 from planner.api.reading.anatomy import Anatomy
-from planner.api.reading.origins import primitive
 from planner.api.stages import Stages
 from planner.formulation.constraints import BatchOn, DataParallel
 from planner.formulation.rounds import Outcome
@@ -100,7 +99,7 @@ class Reasons:
             return ""
         if possible(free=True):
             return f"pinned by {self._who(index)}"
-        name, counts = primitive(self.graph.ops[index]), self._counts(axes)
+        name, counts = self.graph.ops[index].primitive, self._counts(axes)
         if name == "shard_map":
             return f"pinned by {self._who(index)}"
         if name:
@@ -125,11 +124,11 @@ class Reasons:
     def _ruleless(self, index: int) -> str:
         op = self.graph.ops[index]
         if op.role is Role.PRIMITIVE and not self.structure.program.rules[index].sizes:
-            name = f"{primitive(op)} at {places.lines(op)[0]}"
+            name = f"{op.primitive} at {places.lines(op)[0]}"
             if not has_rule(op.eqn.primitive):
                 return f"{name} has no rule"
-            if primitive(op) in UNSPLIT:
-                return f"{name} is never split: {UNSPLIT[primitive(op)]}"
+            if op.primitive in UNSPLIT:
+                return f"{name} is never split: {UNSPLIT[op.primitive]}"
         return ""
 
     def _moves(
@@ -151,8 +150,8 @@ class Reasons:
         for op in (self.graph.ops[each] for each in (index, *members)):
             if op.port in wanted:
                 return wanted[op.port][1]
-            if op.role is Role.PIN or primitive(op) == "shard_map":
-                return f"the {primitive(op) or 'sharding constraint'} at {places.lines(op)[0]}"
+            if op.role is Role.PIN or op.primitive == "shard_map":
+                return f"the {op.primitive or 'sharding constraint'} at {places.lines(op)[0]}"
         constraints = self.stages.job.options.constraints
         return " or ".join(repr(c) for c in constraints if isinstance(c, BatchOn | DataParallel))
 

@@ -18,6 +18,7 @@ from planner.api.saved import documents
 from planner.api.saved.restoring import check_mesh
 from planner.api.searching import search
 from planner.api.target import resolve
+from planner.backend.optimization import KNOWN
 from planner.backend.registry import installed_profiles
 from planner.errors import PlannerError
 
@@ -47,7 +48,6 @@ def load(
 def from_document(
     saved: documents.Document, name: str, fn: Callable[..., Any], mesh: Any, options: dict[str, Any]
 ) -> Planned:
-    kept = saved["options"]
     if isinstance(mesh, Cluster) and not mesh._axes:
         axes = dict(saved["mesh"])
         if (count := math.prod(axes.values())) != mesh.num_devices:
@@ -66,6 +66,9 @@ def from_document(
     target = resolve(mesh, backend=options.get("backend"), profile=options.get("profile"))
     check_mesh(target.mesh, saved, name)
 
+    # Another backend may have priced the saved plan, and had optimizations that this one lacks.
+    offered = {*KNOWN, *target.optimizations, *(each.name for each in target.compile_with)}
+    kept = saved["options"] | {"disable": sorted(offered.intersection(saved["options"]["disable"]))}
     groups: list[tuple[str, ...]] = [
         ("static_argnums", "static_argnames"),
         ("donate_argnums", "donate_argnames"),

@@ -12,7 +12,6 @@ from planner.api.signature import Abstract, dynamic_positions
 from planner.formulation.program import Program
 from planner.formulation.script import write_script
 from planner.graph.digest import digest, graph_digest, jaxpr_digest
-from planner.graph.ir import Graph, Role
 
 if TYPE_CHECKING:
     from planner.api.plan import Plan
@@ -72,12 +71,12 @@ def planned_digest(program: Program) -> str:
 
 def products(program: Program) -> int:
     """The FLOPs of its matrix products and convolutions, which no version of JAX changes much."""
-    graph: Graph = program.graph
+    graph = program.graph
     names = ("conv_general_dilated", "dot_general", "ragged_dot_general")
     return sum(
         int(rule.flops) * graph.runs[op.scope]
         for op, rule in zip(graph.ops, program.rules, strict=True)
-        if op.role is Role.PRIMITIVE and op.eqn.primitive.name in names
+        if op.primitive in names
     )
 
 
