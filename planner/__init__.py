@@ -33,10 +33,14 @@ _HOMES = {
     "shardable": "rules.shardable",
 }
 
+_PACKAGES = ("backend", "ray", "testing")
+
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"planner.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'planner' has no attribute {name!r}")
     value = getattr(importlib.import_module(f"planner.{_HOMES[name]}"), name)

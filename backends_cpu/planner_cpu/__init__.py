@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from planner import Profile
 from planner.backend import Backend, CostModel, Optimization, Topology
-from planner.hardware.profile import Profile
 from planner_cpu import host
 from planner_cpu.costs import SLOWDOWNS, CpuCostModel
 

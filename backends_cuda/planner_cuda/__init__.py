@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from planner import Profile
 from planner.backend import Backend, CostModel, Fusion, Optimization, Request, Topology
 from planner.hardware import hosts
-from planner.hardware.profile import Profile
 from planner_cuda.compiler import allow_without_driver, compile_only_devices, has_driver
 from planner_cuda.costs import CudaCostModel
 

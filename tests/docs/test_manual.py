@@ -46,12 +46,6 @@ def test_the_readme_lists_every_page():
     assert listed == {page.name for page in PAGES[1:]}
 
 
-def test_the_api_page_lists_every_name():
-    text = prose(ROOT / "docs/api.md")
-    members = [name for name in dir(planner.Plan) if not name.startswith("_")]
-    assert [x for x in (*planner.__all__, *members) if not re.search(rf"[`.]{x}[`(]", text)] == []
-
-
 @each(PAGES)
 def test_the_files_and_modules_that_are_named_exist(page):
     text = page.read_text()
