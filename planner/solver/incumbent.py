@@ -20,7 +20,7 @@ class Incumbent:
         self.model = model
         self.choices: Ints | None = None
         self.cost = np.inf
-        self.bound, self._ceiling = model.cost_range()
+        self.bound, self._ceiling = model.cost_range
         self._progress = progress
 
     def offer(self, choices: Ints | None) -> bool:

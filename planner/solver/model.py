@@ -85,7 +85,8 @@ class Model:
         return [bool(table.max() == np.inf) for table in self.tables]
 
     @cached_property
-    def _cost_range(self) -> tuple[float, float]:
+    def cost_range(self) -> tuple[float, float]:
+        """A lower and an upper bound on the cost of every allowed answer."""
         starts = self.offsets[:-1], offsets_of([table.size for table in self.tables])[:-1]
         least, most = [], []
         for costs, bounds in zip((self.costs, self.pool), starts, strict=True):
@@ -93,10 +94,6 @@ class Model:
             most.append(np.maximum.reduceat(np.where(costs < np.inf, costs, 0), bounds))
         low, high = (self.constant + n.sum() + t[self.table].sum() for n, t in (least, most))
         return float(low), float(high)
-
-    def cost_range(self) -> tuple[float, float]:
-        """Returns a lower and an upper bound on the cost of every allowed answer."""
-        return self._cost_range
 
     def entries(self, edges: Any, rows: Ints, columns: Ints) -> Floats:
         """Looks up one entry in the table of each of `edges`."""

@@ -22,7 +22,7 @@ def greedy(model: Model, *, frugal: bool) -> Ints:
     """Takes the cheapest choice at each node in turn or, if `frugal`, the smallest."""
     scores = model.costs.copy()
     if frugal and len(model.memory.node):
-        scores += model.charges(np.ones(len(model.memory.room))) * (model.cost_range()[1] or 1.0)
+        scores += model.charges(np.ones(len(model.memory.room))) * (model.cost_range[1] or 1.0)
     return _Assignment(model, scores, [], np.zeros(0)).complete()
 
 

@@ -84,7 +84,7 @@ class Search:
         best, model = self.best, self.model
         if best.choices is None:
             best.offer(greedy(model, frugal=True))
-        if best.choices is None and model.cost_range()[1] > 0:
+        if best.choices is None and model.cost_range[1] > 0:
             costless = replace(
                 model,
                 costs=forbidden_only(model.costs),
@@ -140,7 +140,7 @@ class Search:
         tied = Dual(tying.model, self.clock, tying.weights)
         self._warm_up(tied, untie)
         for proof in self._cool(tied):
-            if proof.bound > min(1.001 * tying.model.cost_range()[1], 1.5 * self.best.cutoff):
+            if proof.bound > min(1.001 * tying.model.cost_range[1], 1.5 * self.best.cutoff):
                 return None
             if tied.blur < _SHARP:
                 self._round(tied, proof, untie)

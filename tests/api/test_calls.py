@@ -10,20 +10,8 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import planner
-from tests.helpers import EAGER, array, assert_same, check, is_split, mesh_of, shaped
-
-X, W = array(16, 8), array(8, 32)
-search = functools.partial(planner.search, profile=EAGER)
-
-
-def sgd(state, batch):
-    loss, grads = jax.value_and_grad(lambda p: jnp.mean((batch @ p["w"] + p["b"]) ** 2))(state)
-    return jax.tree.map(lambda p, g: p - 0.1 * g, state, grads), loss
-
-
-def fresh_state():
-    return {"w": jnp.array(W), "b": jnp.zeros(32)}
+from tests.api.steps import W, X, fresh_state, search, sgd
+from tests.helpers import assert_same, check, is_split, mesh_of, shaped
 
 
 @pytest.mark.parametrize("explicit", [False, True])

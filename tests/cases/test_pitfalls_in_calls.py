@@ -3,7 +3,6 @@
 Each test names the public report of its fault.
 """
 
-import functools
 import os
 import subprocess
 import sys
@@ -23,8 +22,8 @@ from jax.sharding import PartitionSpec as P
 import planner
 from planner.errors import PlannerWarning
 from planner.formulation import rounds
+from tests.api.steps import W, X, fresh_state, search, sgd
 from tests.helpers import (
-    EAGER,
     array,
     assert_same,
     check,
@@ -33,18 +32,6 @@ from tests.helpers import (
     plain,
     shaped,
 )
-
-X, W = array(16, 8), array(8, 32)
-search = functools.partial(planner.search, profile=EAGER)
-
-
-def sgd(state, batch):
-    loss, grads = jax.value_and_grad(lambda p: jnp.mean((batch @ p["w"] + p["b"]) ** 2))(state)
-    return jax.tree.map(lambda p, g: p - 0.1 * g, state, grads), loss
-
-
-def fresh_state():
-    return {"w": jnp.array(W), "b": jnp.zeros(32)}
 
 
 def test_prefill_and_decode_share_one_weight_layout():
