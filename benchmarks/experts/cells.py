@@ -118,6 +118,7 @@ class Contest:
             self.where,
             donate_argnums=self.case.donate_argnums,
             memory_limit=limit,
+            time_limit=600,  # so that a busy machine finds the same plans
             compiler_options=self.compiler_options,
         )
         compiles: dict[str, float] = {}

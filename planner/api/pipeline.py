@@ -21,6 +21,8 @@ _ROOMY = ("ragged_dot_general", "random_bits", "select_and_scatter_add")
 _ROOMY_ABOVE = 0.05
 """The same for programs with primitives that a compiler may give many times their size to."""
 _CHECKS = 4
+_PADDED = 1.15
+"""A compiled peak this far over the prediction is put down to the padding of short rows."""
 _STEP = 0.03
 """The least share by which a limit is tightened."""
 
@@ -56,6 +58,11 @@ class Pipeline:
             if peak <= limit:
                 return self._loosened(plan, peak, too_big)
             too_big, allowed = plan, int(plan.peak_bytes * min(limit / peak, 1 - _STEP))
+            lanes = self.job.target.compiler.fusion.table_lanes
+            if lanes > self.search.tables.lanes and peak > _PADDED * plan.peak_bytes:
+                # A lower limit would only have rows cut shorter still.
+                self.search.pad(lanes)
+                allowed = int(limit * (1 - _STEP))
 
         if self.stages.form.hoisted:
             self._use(Stages(self.job, self.stages.deadline, self.progress, frugal=True))

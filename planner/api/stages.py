@@ -117,6 +117,7 @@ class Stages:
                 devices=target.mesh.size,
                 limit=options.memory_limit,
                 overlap=optimization.OVERLAP in target.optimizations,
+                combining=optimization.COLLECTIVE_COMBINING in target.optimizations,
             )
             self._structure = demands, structure
         self.sizes = {name: size for name, size in target.mesh.shape.items() if size > 1}

@@ -16,8 +16,10 @@ from planner.layouts.layout import Layout, Sizes
 from planner.rules.einsum import Work
 
 _IN_PLACE = (Work.VIEW, Work.CHEAP, Work.FUSED, Work.UPDATE)
-_ROWS_A_LOOKUP = 128
-"""A table with more rows than this for each lookup is read as it lies, and not padded first."""
+_ROWS_A_LOOKUP, _MOST_ROWS = 128, 2**20
+"""A block of a table with more rows than either is read as it lies, and not padded first."""
+_SUBLANES = 8
+"""Where the rows of several tables are stacked, each is padded to a tile of this many rows."""
 
 
 class Storage(Enum):
@@ -45,12 +47,16 @@ class Scratch(NamedTuple):
     """How many such arrays are padded."""
     longer: int = 0
     """For how many more operations it is held."""
+    tiles: int = 0
+    """How many rows are looked up, which take a tile each if a split has cut them short."""
 
     def nbytes(self, kind: Type, layout: Layout, sizes: Sizes) -> int:
         row = kind.shape[-1] // Layout(layout.dims[-1:]).blocks(sizes) if kind.shape[1:] else 0
         blocks = layout.blocks(sizes)
         padding = -row % self.lanes / row if 0 < kind.size <= self.most_rows * row * blocks else 0.0
-        return int((self.times + self.padded * padding) * kind.nbytes / blocks)
+        short = 0 < row < min(self.lanes, kind.shape[-1]) if self.tiles else False
+        tiles = short * self.tiles * _SUBLANES * self.lanes * kind.itemsize
+        return int((self.times + self.padded * padding) * kind.nbytes / blocks) + tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,11 +177,14 @@ def _scratch(
             numbers = op.eqn.params["dimension_numbers"]
             if numbers.offset_dims if name == "gather" else numbers.update_window_dims:
                 lookups = math.prod(graph.types[op.operands[1]].shape[:-1])
-                found[index] = Scratch(0, 0.0, lanes, _ROWS_A_LOOKUP * lookups)
+                found[index] = Scratch(0, 0.0, lanes, min(_ROWS_A_LOOKUP * lookups, _MOST_ROWS))
                 if name == "gather" and (table := op.operands[0]) in trained:
                     # The padded copy serves the update too, beside one of the optimizer's state.
                     trained.remove(table)
-                    found[index] = found[index]._replace(padded=2, longer=last[table] - index)
+                    flat = len(graph.types[op.results[0]].shape) == 2
+                    found[index] = found[index]._replace(
+                        padded=2, longer=last[table] - index, tiles=lookups * flat
+                    )
         elif name in fusion.scratch:
             sizes = [graph.types[value].nbytes for value in op.operands + op.results]
             found[index] = Scratch(sizes.index(max(sizes)), fusion.scratch[name], 1)

@@ -117,6 +117,11 @@ class Search:
         answer = self._solve(tuple((axis,) for axis in pair), base, limit, rival)
         return answer.solution.cost if answer else math.inf
 
+    def pad(self, lanes: int) -> None:
+        """Later searches take every block's rows to be padded to a multiple of this length."""
+        self.tables.pad(lanes)
+        self._whole = None
+
     def smallest(self) -> Outcome | None:
         """The schedule with the least memory, or `None` if the constraints allow none at all."""
         answer = self._leanest()

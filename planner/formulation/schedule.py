@@ -193,6 +193,7 @@ class _Deciding(Scheduler):
         for step in route:
             target = at_hand[step.layout] = self.slot(value, step.layout)
             hidden = min(window, hides * step.seconds) * (step.kind in prices.overlapped)
-            self.pending.append(Transfer(source, target, step, step.seconds - hidden, hoistable))
+            exposed = (step.seconds - hidden) * terms.share
+            self.pending.append(Transfer(source, target, step, exposed, hoistable))
             source, window, hoistable = target, window - hidden, False
         return source

@@ -5,12 +5,12 @@ sum that is not needed until a later phase, such as a gradient. The least comput
 shared out once among that phase's transfers, by their bytes, and no transfer gets more than lies
 between its value being ready and being needed.
 
-Reductions that are made side by side, as a batch norm's two are, hide behind nothing, but all after
-the first can be combined with it.
+Reductions that are made side by side, as a batch norm's two are, hide behind nothing, but they can
+share one collective.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 
 from planner.formulation.lifetimes import Lifetimes
@@ -20,6 +20,8 @@ from planner.rules.einsum import Work
 
 _GIVEN = (Crossing.ARGUMENT, Crossing.SHARED, Crossing.SLICED)
 _MOVES = (Work.VIEW, Work.CHEAP)
+_SMALL = 2**16
+"""Bytes. A collective of no more is all latency."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,8 @@ class Slack:
     """Seconds, by value and the operation that needs it. Only these transfers can be combined."""
     sums: int
     """How many sums wait for a later phase, in the scope where most of them run."""
+    together: dict[int, int]
+    """By small sum that is waited for: how many are made side by side with it, itself included."""
 
 
 def find_slack(program: Program, lives: Lifetimes, least_seconds: Sequence[float]) -> Slack:
@@ -69,33 +73,32 @@ def find_slack(program: Program, lives: Lifetimes, least_seconds: Sequence[float
     for value, index, room in sites:
         if room > 0:
             demand[graph.ops[index].scope, graph.ops[index].phase] += graph.types[value].nbytes
-    windows = dict.fromkeys(_side_by_side(program), 0.0)
+    windows = {}
     for value, index, room in sites:
         pool = graph.ops[index].scope, graph.ops[index].phase
         share = pools[pool] * graph.types[value].nbytes / max(demand[pool], 1)
         windows[value, index] = min(room, share)
     sums = Counter(graph.ops[i].scope for _, i, _ in sites if graph.ops[i].role is Role.MOVE)
     busiest = max(sums, key=lambda scope: sums[scope] * graph.runs[scope], default=0)
-    return Slack(early, windows, sums[busiest])
+    return Slack(early, windows, sums[busiest], _side_by_side(program, windows))
 
 
-def _side_by_side(program: Program) -> Iterator[tuple[int, int]]:
-    """Values and their moves. Of two sums after equally many moves, neither needs the other."""
+def _side_by_side(program: Program, waiting: Container[tuple[int, int]]) -> dict[int, int]:
+    """Of two sums after equally many moves, neither needs the other."""
     graph = program.graph
     depth = [0] * len(graph.types)
-    seen = set()
+    groups: dict[Hashable, list[int]] = defaultdict(list)
     for index, op in enumerate(graph.ops):
         before = max([depth[value] for value in op.operands], default=0)
         if op.role is Role.MOVE:
             (value,) = op.operands
             maker = graph.producers[value]
-            if program.rules[maker].work is Work.REDUCE:
+            small = graph.types[value].nbytes <= _SMALL and (value, index) not in waiting
+            if small and program.rules[maker].work is Work.REDUCE:
                 summed = graph.types[graph.ops[maker].operands[0]]
-                key = op.scope, op.phase, before, summed.shape, graph.types[value]
-                if key in seen:
-                    yield value, index
-                seen.add(key)
+                groups[op.scope, op.phase, before, summed.shape, graph.types[value]].append(value)
         # What comes out of a loop may follow from anything that went in.
         after = index if op.role is Role.SOURCE and graph.is_outer(op) else before
         for value in op.results:
             depth[value] = after + (op.role is Role.MOVE)
+    return {value: len(group) for group in groups.values() for value in group}

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,8 @@ class Terms(NamedTuple):
     combined: bool = False
     sent_as: Type | None = None
     """The type that the value travels in, if the compiler narrows it first."""
+    share: float = 1.0
+    """Its part of a collective that carries other values too."""
 
     @property
     def onward(self) -> "Terms":
@@ -129,6 +131,7 @@ def build_structure(
     devices: int,
     limit: int,
     overlap: bool,
+    combining: bool,
 ) -> Structure:
     graph = program.graph
     tasks = _tasks(program, nodes, lives)
@@ -140,6 +143,8 @@ def build_structure(
         work[nodes.of[index]][tasks[index], weights[op.scope]] += 1
 
     slack = find_slack(program, lives, least)
+    if not combining:
+        slack = replace(slack, together={})
     constants = {id(graph.constants[v]): graph.types[v] for v in graph.constants if graph.uses[v]}
     constant_bytes = sum(kind.nbytes for kind in constants.values() if kind.shape)
     tight = 3 * stored_peak(graph, lives, unfused=True) + constant_bytes > limit
@@ -319,7 +324,7 @@ class _Flows:
             sent_as = kind._replace(dtype=narrower, itemsize=narrower.itemsize)
         window = self.slack.windows.get((value, first))
         if window is None:
-            return Terms(weight, sent_as=sent_as)
+            return Terms(weight, sent_as=sent_as, share=1 / self.slack.together.get(value, 1))
         return Terms(weight, window if self.overlap else 0.0, True, sent_as)
 
     def reads_narrow(self, value: int, user: int) -> bool:

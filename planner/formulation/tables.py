@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,7 @@ class Tables:
     def __init__(self, router: Router) -> None:
         self.router = router
         self.sizes = router.sizes
+        self.lanes = 1
         self._choices: dict[tuple[Domain, tuple[Axes, ...], Assignment | None], Choices] = {}
         self._distinct: dict[tuple[Assignment, ...], Choices] = {}
         self._views: dict[tuple[Choices, View], Column] = {}
@@ -47,6 +48,11 @@ class Tables:
         self._transfers: dict[tuple[Type, Column, Column, Terms], Costs] = {}
         self._bytes: dict[tuple[int, Column], NDArray[np.int64]] = {}
         self._held: dict[tuple[Type, Column, float | Scratch], NDArray[np.int64]] = {}
+
+    def pad(self, lanes: int) -> None:
+        """From now on, a split that leaves rows no multiple of this length costs their padding."""
+        self.lanes = lanes
+        self._held.clear()
 
     def forget(self) -> None:
         """Frees the tables between nodes, which the next set of candidates will hardly need."""
@@ -97,9 +103,17 @@ class Tables:
             if isinstance(size, Scratch):
                 found = np.array([size.nbytes(kind, each, self.sizes) for each in column.layouts])
             else:
-                found = (self.local_bytes(kind, column) * size).astype(np.int64)
+                nbytes = self.local_bytes(kind, column) * size * self._padding(kind, column)
+                found = nbytes.astype(np.int64)
             self._held[key] = found
         return found
+
+    def _padding(self, kind: Type, column: Column) -> Any:
+        if self.lanes == 1 or len(kind.shape) < 2 or not kind.size:
+            return 1.0
+        cuts = np.array([Layout(each.dims[-1:]).blocks(self.sizes) for each in column.layouts])
+        tiles = kind.shape[-1] / self.lanes
+        return np.ceil(tiles / cuts) * cuts / math.ceil(tiles)
 
     def split(self, task: Task, assignment: Assignment) -> Split:
         """A node's assignment as one of its operations sees it."""
@@ -159,5 +173,7 @@ class Tables:
         if found is None:
             sent = terms.sent_as or kind
             seconds = self.router.table(sent, sources, targets, terms.combined, terms.window)
-            found = self._transfers[key] = np.ascontiguousarray(seconds * terms.weight)
+            found = self._transfers[key] = np.ascontiguousarray(
+                seconds * terms.weight * terms.share
+            )
         return found

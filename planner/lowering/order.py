@@ -6,10 +6,14 @@ that it is computed from in memory all that time.
 
 from typing import NamedTuple
 
-from planner.formulation.lifetimes import Storage
+from planner.formulation.lifetimes import Storage, stored_peak
+from planner.formulation.program import Program
 from planner.formulation.schedule import Schedule
 from planner.graph.ir import Phase
 from planner.rules.einsum import Work
+
+_WORTH = 0.005
+"""A result that keeps less than this share of the peak alive may wait, and be sent with others."""
 
 
 class Tie(NamedTuple):
@@ -43,7 +47,8 @@ def early_results(schedule: Schedule) -> Tie | None:
 
 
 def _made_before(schedule: Schedule, index: int) -> list[int]:
-    graph = schedule.structure.program.graph
+    program = schedule.structure.program
+    graph, worth = program.graph, _WORTH * stored_peak(program.graph, schedule.structure.lives)
     values = (graph.ops[graph.port_ops[port][0]].operands[0] for port in graph.results)
     return [
         schedule.actions[maker].results[graph.ops[maker].results.index(value)]
@@ -51,4 +56,17 @@ def _made_before(schedule: Schedule, index: int) -> list[int]:
         if 0 <= (maker := graph.producers[value]) < index
         and graph.ops[maker].phase is Phase.FORWARD
         if not (graph.types[value].host or graph.types[value].opaque)
+        if _largest_source(program, value) >= worth
     ]
+
+
+def _largest_source(program: Program, result: int) -> int:
+    """The bytes of the largest array on the way from the last products to a result."""
+    graph = program.graph
+    pending, seen = [result], {result}
+    while pending:
+        maker = graph.producers[pending.pop()]
+        if maker >= 0 and not program.rules[maker].flops:
+            pending += set(graph.ops[maker].operands) - seen
+            seen.update(graph.ops[maker].operands)
+    return max(graph.types[value].nbytes for value in seen)
