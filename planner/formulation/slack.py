@@ -9,7 +9,7 @@ Reductions that are made side by side, as a batch norm's two are, hide behind no
 share one collective.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 
@@ -30,8 +30,8 @@ class Slack:
     """By value: whether it is ready when its scope starts, but for moving and converting it."""
     windows: dict[tuple[int, int], float]
     """Seconds, by value and the operation that needs it. Only these transfers can be combined."""
-    sums: int
-    """How many sums wait for a later phase, in the scope where most of them run."""
+    sums: list[int]
+    """The bytes of the sums that wait for a later phase, in the scope where most of them run."""
     together: dict[int, int]
     """By small sum that is waited for: how many are made side by side with it, itself included."""
 
@@ -78,8 +78,11 @@ def find_slack(program: Program, lives: Lifetimes, least_seconds: Sequence[float
         pool = graph.ops[index].scope, graph.ops[index].phase
         share = pools[pool] * graph.types[value].nbytes / max(demand[pool], 1)
         windows[value, index] = min(room, share)
-    sums = Counter(graph.ops[i].scope for _, i, _ in sites if graph.ops[i].role is Role.MOVE)
-    busiest = max(sums, key=lambda scope: sums[scope] * graph.runs[scope], default=0)
+    sums: dict[int, list[int]] = defaultdict(list)
+    for value, index, _ in sites:
+        if graph.ops[index].role is Role.MOVE:
+            sums[graph.ops[index].scope].append(graph.types[value].nbytes)
+    busiest = max(sums, key=lambda scope: len(sums[scope]) * graph.runs[scope], default=0)
     return Slack(early, windows, sums[busiest], _side_by_side(program, windows))
 
 

@@ -1,18 +1,15 @@
 """What a collective costs in one search: the cost model, and what the search may use of it."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from planner.hardware.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from planner.hardware.costs import CostModel
 from planner.layouts.layout import Axes
 
-_LEAST_SHARE = 0.25
-"""Only collectives of one kind, group and trip of a loop combine, and those are often few."""
-_GROUPS = 4
-"""Where many sums wait, they are taken to fall into this many combined collectives. But nearly any
-sum can join the all-reduce over all devices, so that one is taken to have them all."""
+_GATHERS = 4
+"""The most gathers that are taken to share a latency: weights are not all fetched at once."""
 
 
 class Combining(NamedTuple):
@@ -23,8 +20,8 @@ class Combining(NamedTuple):
     """How many bytes share one latency."""
     packed: Collection[str] = ()
     """The kinds whose operands are copied into one buffer, and whose results are copied out."""
-    waiting_sums: int = 0
-    """How many sums the program offers it at once."""
+    waiting_sums: Sequence[int] = ()
+    """The bytes of the sums that the program offers it at once."""
 
 
 class Prices:
@@ -73,13 +70,24 @@ class Prices:
 
     def _as_part(self, kind: str, axes: Axes, nbytes: int, latency: float) -> tuple[float, float]:
         """A small collective's shares of the latency, and of the rest, of a combined one."""
-        _, threshold, packed, waiting_sums = self.combining
+        _, threshold, packed, _ = self.combining
         topology, part = self.model.topology, nbytes / threshold
         sending = part * max(self.model.collective_seconds(kind, axes, threshold) - latency, 0.0)
         if kind in packed:
             sending += 4 * nbytes / topology.profile.memory_bandwidth
-        least = _LEAST_SHARE
-        if kind != ALL_GATHER and waiting_sums:
-            everyone = math.prod(s.size for s in topology.spans(axes)) == topology.num_devices
-            least = min(least, (1 if everyone and kind == ALL_REDUCE else _GROUPS) / waiting_sums)
-        return latency * (part + least * (1 - part)), sending
+        return latency * (part + (1 - part) / self._company(kind, axes, nbytes)), sending
+
+    def _company(self, kind: str, axes: Axes, nbytes: int) -> float:
+        """Among how many a latency is shared. Only collectives of one kind and group combine.
+
+        Nearly any sum can join the all-reduce over all devices. Any other collective is joined by
+        about half of the sums that are of a like size, since those have the same reasons for it.
+        """
+        topology, sums = self.model.topology, self.combining.waiting_sums
+        if not sums:
+            return _GATHERS
+        everyone = math.prod(span.size for span in topology.spans(axes)) == topology.num_devices
+        if kind == ALL_REDUCE and everyone:
+            return len(sums)
+        company = max(1, sum(nbytes / 4 <= size <= 16 * nbytes for size in sums) / 2)
+        return min(company, _GATHERS) if kind == ALL_GATHER else company
