@@ -9,6 +9,7 @@ import jax
 from ray.train import Result, ScalingConfig
 from ray.train.v2 import jax as ray_jax
 
+from planner import files
 from planner.api.cluster import Cluster
 from planner.api.plan import Plan
 from planner.api.planned import SETTINGS
@@ -100,7 +101,7 @@ def _document(name: str, plan: Any) -> documents.Document:
     if isinstance(plan, Plan):
         return saving.document_of(plan)
     if isinstance(plan, str | os.PathLike):
-        return documents.read(documents.as_path(plan))
+        return documents.read(files.as_path(plan))
     raise fields.wrong(f"plans[{name!r}]", plan, "a saved plan's path, or what .plan(...) returns")
 
 

@@ -14,7 +14,6 @@ MAX_BYTES = 256 * 2**20
 _LISTED = ("mesh_choice", "arguments", "results", "operations")
 
 Document = dict[str, Any]
-as_path = files.as_path
 
 
 def sealed(content: Document) -> Document:
