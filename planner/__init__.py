@@ -4,7 +4,33 @@ Names are exported lazily, so that the solver and the command line start without
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `_HOMES`
+    from planner.api.cluster import Cluster as Cluster
+    from planner.api.equinox import filter_search as filter_search
+    from planner.api.lookup import Profile as Profile
+    from planner.api.nnx import nnx_search as nnx_search
+    from planner.api.plan import Plan as Plan
+    from planner.api.planned import Planned as Planned
+    from planner.api.saved.loading import load as load
+    from planner.api.searching import search as search
+    from planner.backend.contract import Backend as Backend
+    from planner.backend.optimization import Optimization as Optimization
+    from planner.backend.registry import backends as backends
+    from planner.backend.registry import register_backend as register_backend
+    from planner.errors import DoesNotFit as DoesNotFit
+    from planner.errors import PlannerError as PlannerError
+    from planner.errors import PlannerWarning as PlannerWarning
+    from planner.formulation.constraints import BatchOn as BatchOn
+    from planner.formulation.constraints import DataParallel as DataParallel
+    from planner.formulation.constraints import Forbid as Forbid
+    from planner.formulation.constraints import IgnoreAnnotations as IgnoreAnnotations
+    from planner.formulation.constraints import Like as Like
+    from planner.formulation.constraints import Pin as Pin
+    from planner.rules.registry import register_rule as register_rule
+    from planner.rules.rule import Rule as Rule
+    from planner.rules.shardable import shardable as shardable
 
 _HOMES = {
     "Backend": "backend.contract",

@@ -106,7 +106,7 @@ class Pipeline:
         return between if self._peak(between, limit, suspect=True) <= limit else plan
 
     def _peak(self, plan: Plan, limit: int, *, suspect: bool) -> int:
-        roomy = any(op.eqn.primitive.name in _ROOMY for op in self.graph.ops if op.eqn)
+        roomy = any(op.primitive in _ROOMY for op in self.graph.ops)
         if not suspect and plan.peak_bytes <= (_ROOMY_ABOVE if roomy else _CHECKED_ABOVE) * limit:
             return plan.peak_bytes
         start = time.monotonic()

@@ -182,7 +182,7 @@ def _check(graph: Graph, target: Target) -> None:
         if op.role is Role.PIN:
             if op.detail.mesh.shape != target.mesh.shape:
                 shardings.check_mesh(f"The sharding at {op.source()}", op.detail.mesh, target.mesh)
-        elif op.role is Role.PRIMITIVE and op.eqn.primitive.name == "shard_map":
+        elif op.primitive == "shard_map":
             shardings.check_mesh(
                 f"The shard_map at {op.source()}", op.eqn.params["mesh"], target.mesh
             )

@@ -79,7 +79,7 @@ class _Follower:
                 if dims[d]:
                     if not self.into_microbatches(op, rule, dims[d], batch):
                         self.meet(op, rule, marks, dims[d][0], batch)
-                elif op.role is Role.PRIMITIVE and op.eqn.primitive.name in _RESIZES:
+                elif op.primitive in _RESIZES:
                     for result in op.results:
                         self.mark(result, d, batch)
         if op.role is Role.SOURCE:

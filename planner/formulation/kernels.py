@@ -46,16 +46,13 @@ def fused_values(program: Program, fusion: Fusion) -> list[bool]:
             fuses = True
         else:
             count, written = len(readers), sum(graph.types[value].nbytes for value in op.results)
-            repeats = fusion.repeats_costly or op.eqn.primitive.name not in COSTLY
+            repeats = fusion.repeats_costly or op.primitive not in COSTLY
             fuses = repeats and (count - 1) * reads[index] <= (count + 1) * written
         if fuses:
             kernels[index] = readers
             for value in op.results:
                 fused[value] = True
-        elif (
-            _takes_operands(rule.work, bool(rule.flops), fusion)
-            or op.eqn.primitive.name == "gather"
-        ):
+        elif _takes_operands(rule.work, bool(rule.flops), fusion) or op.primitive == "gather":
             kernels[index] = frozenset({index})
     return fused
 

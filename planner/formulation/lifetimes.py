@@ -123,10 +123,7 @@ def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Life
     # An elementwise kernel writes over a buffer of the same size that it is the last to read,
     # unless it reads that in another order.
     shuffled = {
-        value
-        for op in ops
-        if op.role is Role.PRIMITIVE and op.eqn.primitive.name in ("rev", "transpose")
-        for value in op.operands
+        value for op in ops if op.primitive in ("rev", "transpose") for value in op.operands
     }
     last = [max([until[user] for user, _ in uses], default=0) for uses in graph.uses]
     brief = used_at_once(program, donated)
@@ -171,7 +168,7 @@ def _scratch(
     found = {}
     trained = {graph.ops[graph.port_ops[port][0]].results[0] for port in donated}
     for index, op in enumerate(graph.ops):
-        name = op.eqn.primitive.name if op.role is Role.PRIMITIVE else ""
+        name = op.primitive
         lanes = fusion.table_lanes if name == "gather" or name.startswith("scatter") else 1
         if lanes > 1:
             numbers = op.eqn.params["dimension_numbers"]

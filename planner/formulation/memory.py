@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from planner.formulation.lifetimes import Storage
 from planner.formulation.schedule import Schedule
+from planner.formulation.structure import Group
 from planner.graph.ir import Role
+from planner.hardware.collectives import ALL_GATHER
 from planner.layouts.layout import Sizes
 from planner.layouts.steps import LOCAL
 
@@ -65,6 +67,10 @@ def held_memory(schedule: Schedule, sizes: Sizes) -> Memory:
     for index, action in enumerate(schedule.actions):
         for transfer in action.transfers:
             source, target = transfer.source, transfer.target
+            passage = structure.passages.get((slots[target].value, index))
+            terms = passage.terms if isinstance(passage, Group) else passage
+            if terms and terms.sent_as and transfer.step.kind == ALL_GATHER:
+                nbytes[target] = terms.sent_as.nbytes // blocks[slots[target].layout]
             ends[source] = max(ends[source], index)
             # A slice of something that is not in memory is fused as well.
             if transfer.step.kind not in LOCAL or source in starts:

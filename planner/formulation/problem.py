@@ -200,13 +200,13 @@ class _Formulation:
             if previous and before and Mode.KEPT in modes:
                 self.edge(previous.node, group.node, self.keeping(before, copies))
                 if previous.end < group.start:
-                    sizes = self.held(kind, copies, Mode.KEPT)
+                    sizes = self.held(group.terms.sent_as or kind, copies, Mode.KEPT)
                     self.usages.append(Usage(group.node, previous.end, group.start, sizes))
             for target, column in zip(group.targets, targets, strict=True):
                 table = self.outward(share, copies, column, group.terms.onward, len(targets) == 1)
                 self.edge(group.node, target.node, table)
             if share.counted:
-                sizes = self.held(kind, copies, Mode.FRESH)
+                sizes = self.held(group.terms.sent_as or kind, copies, Mode.FRESH)
                 self.usages.append(Usage(group.node, group.start, group.end, sizes))
             previous = group
 
@@ -282,4 +282,4 @@ class _Formulation:
             sizes = self.tables.held_bytes(kind, copies.column, self.structure.lives.fusion.packing)
             return np.concatenate([sizes * (mode >= least) for mode in copies.modes])
 
-        return self.once(("held", kind.nbytes, copies, least), make)
+        return self.once(("held", kind, copies, least), make)

@@ -82,7 +82,7 @@ class Scheduler:
                 held = [slot for o in origins for slot in (o, *self.moved.get(o, {}).values())]
                 actions.append(Action((), tuple(held), (), assignment))
                 continue
-            observes = op.role is Role.PRIMITIVE and op.eqn.primitive.name == "inspect_sharding"
+            observes = op.primitive == "inspect_sharding"
             operands = [
                 self.origin(value, index)
                 if observes

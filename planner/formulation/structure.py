@@ -338,7 +338,7 @@ class _Flows:
     def rounds(self, index: int, dtype: Any) -> bool:
         """Whether an operation is a default-precision product or a cast, or only feeds such."""
         op, rule = self.graph.ops[index], self.rules[index]
-        name = op.eqn.primitive.name if op.role is Role.PRIMITIVE else ""
+        name = op.primitive
         if name == "convert_element_type":
             return bool(self.graph.types[op.results[0]].dtype == dtype)
         if op.results and (name in ("gather", "rev") or rule.work is Work.VIEW):
@@ -349,7 +349,7 @@ class _Flows:
     def leads_to_kernel(self, index: int) -> bool:
         """A convolution's gradient reads its filter through a `rev`."""
         op = self.graph.ops[index]
-        flips = op.role is Role.PRIMITIVE and op.eqn.primitive.name == "rev"
+        flips = op.primitive == "rev"
         return flips or self.rules[index].work in (Work.HEAVY, Work.VIEW)
 
     def share(self, value: int, outside: list[tuple[int, End]], counted: bool) -> None:
