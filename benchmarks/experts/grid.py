@@ -127,7 +127,8 @@ def quick_options(model: str, hardware: str) -> dict[str, Any]:
         "xla_jf_vliw_scheduler": False,
         "xla_tpu_llo_flatten_loops_with_small_tails": False,
     }
-    if model != "recommender":  # With 4 MiB or less, the compiler aborts on a cumulative sum.
+    # With so little, the compiler aborts on a cumulative sum, and on the U-Net's large batch.
+    if model != "recommender" and (model, hardware) != ("unet", "slices"):
         options["xla_tpu_scoped_vmem_limit_kib"] = 5120
     return options
 

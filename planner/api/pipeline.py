@@ -56,7 +56,7 @@ class Pipeline:
             plan = self._plan(outcome)
             peak = self._peak(plan, limit, suspect=too_big is not None)
             if peak <= limit:
-                return self._loosened(plan, peak, too_big)
+                return self._loosened(plan, peak, too_big) if too_big else self._hoisted(plan)
             too_big, allowed = plan, int(plan.peak_bytes * min(limit / peak, 1 - _STEP))
             lanes = self.job.target.compiler.fusion.table_lanes
             if lanes > self.search.tables.lanes and peak > _PADDED * plan.peak_bytes:
@@ -77,6 +77,20 @@ class Pipeline:
         if plan.peak_bytes > limit:
             return self._overrated(plan, peak)
         return self._loosened(plan, peak, too_big)
+
+    def _hoisted(self, plan: Plan) -> Plan:
+        """If there might be room for casts outside their loops, this tries that too."""
+        stages, limit = self.stages, self.job.options.memory_limit
+        if not stages.could_hoist or len(stages.sizes) > 2 or time.monotonic() >= stages.deadline:
+            return plan
+        form = stages.form._replace(hoisted=True)
+        other = Pipeline(Stages(self.job, stages.deadline, form=form), self.progress, self.measure)
+        rival = (1 - _STEP / 3) * plan.seconds
+        outcome = other.search.within(limit, rival)
+        if outcome is None or outcome.prediction.seconds >= rival:
+            return plan
+        quicker = other._plan(outcome)
+        return quicker if other._peak(quicker, limit, suspect=False) <= limit else plan
 
     def _needed(self, plan: Plan) -> int:
         """The compiler's peak, which may leave out closed-over arrays; or else the prediction."""

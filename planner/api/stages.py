@@ -80,10 +80,13 @@ class Stages:
 
         hoisted = hoist_casts(graph) if hoists else graph
         program, lives = analysed(hoisted)
+        self.could_hoist = False
+        """Whether casts stay in their loops although there might be room outside."""
         if hoisted is not graph and form is None:
             least = stored_peak(program.graph, lives) / target.mesh.size
             if least > _ROOM_TO_HOIST * options.memory_limit:
                 hoisted, (program, lives) = graph, analysed(graph)
+                self.could_hoist = least < options.memory_limit
         self.form = Form(annotations, hoisted is not graph, deferred)
         self.graph = program.graph
         self._program, self._lives, self._progress = program, lives, progress

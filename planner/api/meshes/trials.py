@@ -124,6 +124,7 @@ class Trials:
             stages = Stages(job, self.deadline, self.progress, form=known.form if known else None)
             if known is not None:
                 stages.search.adopt(known.search)
+                stages.could_hoist = known.could_hoist
         stages.postpone(self.deadline - stages.deadline)
         stages.search.timed_out |= self._timed_out
         return stages
