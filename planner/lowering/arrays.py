@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import layout as ordering
 from jax.sharding import PartitionSpec
 
@@ -19,6 +20,8 @@ from planner.hardware.costs import CostModel
 from planner.layouts.layout import Axes, Layout
 from planner.layouts.routes import Step
 from planner.layouts.steps import SEED
+
+_SHORT_ROW = 8
 
 
 def held_spec(layout: Layout) -> PartitionSpec:
@@ -85,6 +88,11 @@ def take_step(array: Any, kind: Type, source: Layout, step: Step, costs: CostMod
 
 def _scatter_in_tiles(block: Any, axes: Axes, d: int, tile: tuple[int, ...]) -> Any:
     """A reduce-scatter of dimension `d`, spelled as one of a leading dimension over whole tiles."""
+    if block.ndim > 2 and block.shape[-1] < min(_SHORT_ROW, max(block.shape)):
+        # Flattening lays an array out by rows, and a filter's rows of 3 would each be padded.
+        order = np.argsort(block.shape, kind="stable").tolist()
+        summed = _scatter_in_tiles(block.transpose(order), axes, order.index(d), tile)
+        return summed.transpose(np.argsort(order).tolist())
     count = jax.lax.axis_size(axes)
     shard = (*block.shape[:d], block.shape[d] // count, *block.shape[d + 1 :])
     shards = jnp.moveaxis(block.reshape(*shard[:d], count, *shard[d:]), d, 0)

@@ -105,6 +105,15 @@ def test_a_reduce_scatter_in_tiles_sums_rightly_and_sends_what_was_predicted(
     assert found.predicted.communication_bytes == found.compiled.communication_bytes == 4 * sent
 
 
+@pytest.mark.parametrize("spec", [P("x"), P(None, "x")])
+def test_a_filters_gradient_is_scattered_rightly_with_its_window_first(spec):
+    terms = np.random.default_rng(0).integers(9, size=(8, 128, 64, 3, 2)).astype(np.float32)
+    forbidden = planner.Forbid("all_reduce", "all_gather", "all_to_all", "permute")
+    options = {"in_shardings": P("x"), "out_shardings": spec, "constraints": [forbidden]}
+    step = planner.search(lambda x: x.sum(0), mesh_of(8), profile="tpu-v5e", **options)
+    np.testing.assert_array_equal(step(terms), terms.sum(0))
+
+
 def test_an_unknown_generation_gets_no_compiler_options():
     profile = Profile.load("tpu-v5e")
     unknown = dataclasses.replace(profile, extra={"topologies": ["2x4"]})
