@@ -21,6 +21,7 @@ _ROOMY = ("ragged_dot_general", "random_bits", "select_and_scatter_add")
 _ROOMY_ABOVE = 0.05
 """The same for programs with primitives that a compiler may give many times their size to."""
 _CHECKS = 4
+_RETREATS = 3
 _PADDED = 1.15
 """A compiled peak this far over the prediction is put down to the padding of short rows."""
 _STEP = 0.03
@@ -50,7 +51,7 @@ class Pipeline:
         limit = allowed = self.job.options.memory_limit
         too_big: Plan | None = None
         for _ in range(_CHECKS):
-            outcome = self.search.within(allowed)
+            outcome = self._nearest(allowed, too_big)
             if outcome is None:
                 break
             plan = self._plan(outcome)
@@ -77,6 +78,17 @@ class Pipeline:
         if plan.peak_bytes > limit:
             return self._overrated(plan, peak)
         return self._loosened(plan, peak, too_big)
+
+    def _nearest(self, allowed: int, too_big: Plan | None) -> Outcome | None:
+        """If nothing is within a tightened limit, this goes part of the way back."""
+        for _ in range(_RETREATS):
+            outcome = self.search.within(allowed)
+            if outcome or too_big is None or self.search.timed_out:
+                return outcome
+            if too_big.peak_bytes - allowed < _STEP * allowed:
+                break
+            allowed = (allowed + too_big.peak_bytes) // 2
+        return None
 
     def _hoisted(self, plan: Plan) -> Plan:
         """If there might be room for casts outside their loops, this tries that too."""
