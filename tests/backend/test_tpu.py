@@ -124,15 +124,12 @@ def test_an_unknown_generation_gets_no_compiler_options():
 
 def test_attached_chips_are_used_if_they_are_the_cluster(monkeypatch):
     chips = tpus((2, 4))
+    clusters = ("tpu-v5e", "2x4"), ("tpu-v5e", "4x4"), ("tpu-v6e", "2x4")
+    topologies = [resolve(Cluster(name, topology=shape)).topology for name, shape in clusters]
     monkeypatch.setattr(compiler, "has_chips", lambda: True)
     monkeypatch.setattr(compiler, "compile_only_devices", lambda _: "compile-only")
     monkeypatch.setattr(jax, "devices", lambda: chips[::-1])
-    for name, shape, expected in [
-        ("tpu-v5e", "2x4", chips),
-        ("tpu-v5e", "4x4", "compile-only"),
-        ("tpu-v6e", "2x4", "compile-only"),
-    ]:
-        assert TPU.devices(resolve(Cluster(name, topology=shape)).topology) == expected
+    assert [TPU.devices(each) for each in topologies] == [chips, "compile-only", "compile-only"]
 
 
 @pytest.fixture
