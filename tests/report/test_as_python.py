@@ -99,7 +99,9 @@ def test_nnx(tmp_path):
     optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
     plan = planner.nnx_search(train, MESH, profile=EAGER).plan(model, optimizer, X)
     plan = plan.what_if(Pin("*/kernel", P("x", "y")))
-    assert "tensor parallel" in str(plan) and "train" in plan.report(tmp_path / "a.html").html
+    assert (
+        "tensor parallel" in str(plan) and "train" in plan.report(tmp_path / "a.html")._repr_html_()
+    )
     expected = jnp.mean(model(X) ** 2)
     names = pasted(plan, nnx=nnx, train=train, model=model, optimizer=optimizer, x=X)
     assert specs([nnx.state(model), nnx.state(optimizer)]) == specs(plan.in_shardings[:2])
@@ -115,7 +117,7 @@ def test_equinox(tmp_path):
     plan = planner.filter_search(predict, MESH, profile=EAGER).plan(model, X)
     plan = plan.what_if(planner.DataParallel("x"), Pin("*/layers", P()))
     assert str(plan).count("data parallel; weights replicated") == 2
-    assert "pinned by" in plan.report(tmp_path / "a.html").html
+    assert "pinned by" in plan.report(tmp_path / "a.html")._repr_html_()
     names = pasted(plan, eqx=eqx, predict=predict, model=model, x=X)
     assert names["x"].sharding.spec == P(("x", "y"))
     assert_same(names["step"](names["model"], names["x"]), predict(model, X))

@@ -43,7 +43,8 @@ def test_a_chosen_mesh_is_shown_with_its_rivals_and_stays(tmp_path):
     plan = planner.search(train, cluster).plan(*arguments(1, 4096, 1024, 4096))
     choice = section(str(plan), "Choice of mesh")
     assert "on nvlink" in choice[0] and str(plan).count(choice[0]) == 1
-    assert choice[0] in plan.report(tmp_path / "plan.html").html
+    plan.report(page := tmp_path / "plan.html")
+    assert choice[0] in page.read_text()
     other = plan.what_if(Pin("b", P("x")))
     assert other.mesh == plan.mesh and "Choice of mesh" not in str(other)
 
