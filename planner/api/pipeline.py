@@ -26,6 +26,8 @@ _PADDED = 1.15
 """A compiled peak this far over the prediction is put down to the padding of short rows."""
 _STEP = 0.03
 """The least share by which a limit is tightened."""
+_GAIN = 0.01
+"""The least share of a step's time that is worth another search and compile."""
 
 
 def compiled_peak(plan: Plan) -> int | None:
@@ -97,7 +99,7 @@ class Pipeline:
             return plan
         form = stages.form._replace(hoisted=True)
         other = Pipeline(Stages(self.job, stages.deadline, form=form), self.progress, self.measure)
-        rival = (1 - _STEP / 3) * plan.seconds
+        rival = (1 - _GAIN) * plan.seconds
         outcome = other.search.within(limit, rival)
         if outcome is None or outcome.prediction.seconds >= rival:
             return plan
@@ -113,7 +115,7 @@ class Pipeline:
         """No plan is predicted to fit, but the leanest does. So a quicker one may fit as well."""
         limit, plan = self.job.options.memory_limit, leanest
         outcome = self.search.within(int(leanest.peak_bytes * limit / peak))
-        if outcome and outcome.prediction.seconds < (1 - _STEP / 3) * leanest.seconds:
+        if outcome and outcome.prediction.seconds < (1 - _GAIN) * leanest.seconds:
             quicker = self._plan(outcome, lean=True)
             if (needed := self._needed(quicker)) <= limit:
                 plan, peak = quicker, needed
@@ -122,11 +124,11 @@ class Pipeline:
     def _loosened(self, plan: Plan, peak: int, too_big: Plan | None) -> Plan:
         """If tightening cost much time and left memory unused, this tries once in between."""
         limit = self.job.options.memory_limit
-        if too_big is None or plan.seconds < (1 + _STEP / 3) * too_big.seconds:
+        if too_big is None or plan.seconds < (1 + _GAIN) * too_big.seconds:
             return plan
         allowed = min(plan.peak_bytes + limit - peak, (plan.peak_bytes + too_big.peak_bytes) // 2)
         outcome = self.search.within(allowed)
-        if outcome is None or outcome.prediction.seconds > (1 - _STEP / 3) * plan.seconds:
+        if outcome is None or outcome.prediction.seconds > (1 - _GAIN) * plan.seconds:
             return plan
         between = self._plan(outcome)
         return between if self._peak(between, limit, suspect=True) <= limit else plan
