@@ -22,6 +22,14 @@ _LOW_MEMORY_SCHEDULE = Optimization(
         "xla_disable_hlo_passes": "cse_barrier_expander,cpu-all-reduce-combiner",
     },
 )
+_COMBINING = Optimization(
+    "collective_combining",
+    "Independent all-reduces are sent together, up to 256 KiB.",
+    explicit=True,
+    threshold_bytes=256 * 2**10,
+    kinds=("all_reduce",),
+    packed=("all_reduce",),
+)
 
 
 class CpuBackend(Backend):
@@ -48,4 +56,4 @@ class CpuBackend(Backend):
         return CpuCostModel(topology)
 
     def optimizations(self, topology: Topology) -> Sequence[Optimization]:
-        return [*super().optimizations(topology), _LOW_MEMORY_SCHEDULE]
+        return [*super().optimizations(topology), _COMBINING, _LOW_MEMORY_SCHEDULE]

@@ -12,6 +12,21 @@ from planner.hardware import fields
 
 SLOWDOWNS = ("matmul_slowdown", "memory_slowdown", "collective_slowdown")
 
+# Operations that XLA does not vectorize, or whose operands it first transposes. These are round
+# figures for one core, from `python -m benchmarks.cpu_elements`.
+_NANOSECONDS = {
+    **dict.fromkeys(("argmax", "argmin"), 7.0),
+    **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), 6.0),
+    **dict.fromkeys(("erf", "exp", "log", "log1p", "logistic", "rsqrt", "sqrt", "tanh"), 0.5),
+    "conv_general_dilated": 10.0,
+    "erf_inv": 3.0,
+    "pow": 10.0,
+    "random_bits": 5.0,
+    "select_and_scatter_add": 15.0,
+    "sort": 150.0,
+    "top_k": 3.0,
+}
+
 
 def work(kind: str, group: int, nbytes: float) -> tuple[float, float]:
     """The rounds in which a group's threads meet, and the bytes that each of them then copies.
@@ -50,6 +65,9 @@ class CpuCostModel(CostModel):
         none = np.zeros_like(flops)
         arithmetic = super().compute_seconds(flops, none, dtype)
         return (arithmetic + super().compute_seconds(none, nbytes, dtype)) / self._speed
+
+    def element_seconds(self, primitive: str) -> float:
+        return 1e-9 * _NANOSECONDS.get(primitive, 0.0) / min(1, self._speed)
 
     def collective_seconds(self, kind: str, axes: tuple[str, ...], nbytes: float) -> float:
         """Copies within a process, and the plain model's rings between processes."""

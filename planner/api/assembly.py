@@ -14,6 +14,9 @@ from planner.formulation.rounds import Outcome
 from planner.lowering.annotate import Annotated, Guards
 from planner.report import text
 
+_BUCKET_SHARE = 0.02
+"""The most of the predicted peak that a bucket may take, since that leaves buckets out."""
+
 
 def result_arrays(stages: Stages) -> list[Abstract]:
     kinds = [stages.graph.ports[port].type for port in stages.graph.results]
@@ -35,6 +38,10 @@ def assemble(
     job = stages.job
     scatter = job.target.optimizations.get(optimization.REDUCE_SCATTER)
     explicit = scatter is not None and scatter.explicit
+    combining, bucket = job.target.optimizations.get(optimization.COLLECTIVE_COMBINING), 0
+    if combining and combining.explicit:
+        spare = int(_BUCKET_SHARE * outcome.prediction.memory.peak_bytes)
+        bucket = min(combining.threshold_bytes, spare)
     positions = dynamic_positions(job.signature.tree, job.signature.statics)
     count = len(positions) + len(job.signature.statics.positional)
     donated = job.options.donated
@@ -43,7 +50,7 @@ def assemble(
         job.target,
         job.signature,
         job.traced,
-        Annotated(outcome.schedule, stages.sizes, explicit, guards, job.target.costs),
+        Annotated(outcome.schedule, stages.sizes, explicit, guards, job.target.costs, bucket),
         list(zip(job.signature.arrays, ins, strict=True)),
         results,
         tuple(n for n, position in enumerate(positions) if donated.has(position, count)),

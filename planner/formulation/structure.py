@@ -35,6 +35,8 @@ class Task:
     reads: tuple[int, ...]
     """The operands that it reads from memory."""
     writes: tuple[int, ...]
+    element_seconds: float
+    """What it takes for each element of its largest array, beyond its FLOPs and its traffic."""
 
     @property
     def dtype(self) -> str:
@@ -134,7 +136,7 @@ def build_structure(
     combining: bool,
 ) -> Structure:
     graph = program.graph
-    tasks = _tasks(program, nodes, lives)
+    tasks = _tasks(program, nodes, lives, costs)
     least_of = {task: _least_seconds(task, costs, devices) for task in dict.fromkeys(tasks)}
     least = [least_of[task] for task in tasks]
     weights = _scope_weights(graph, least)
@@ -178,10 +180,10 @@ def build_structure(
     )
 
 
-def _tasks(program: Program, nodes: Nodes, lives: Lifetimes) -> list[Task]:
+def _tasks(program: Program, nodes: Nodes, lives: Lifetimes, costs: CostModel) -> list[Task]:
     graph = program.graph
     stored = [storage is not Storage.FUSED for storage in lives.storage]
-    known: dict[tuple[Member, tuple[int, ...], tuple[int, ...]], Task] = {}
+    known: dict[tuple[Member, tuple[int, ...], tuple[int, ...], float], Task] = {}
     tasks = []
     for op, member in zip(graph.ops, nodes.members, strict=True):
         rule = member.rule
@@ -202,11 +204,12 @@ def _tasks(program: Program, nodes: Nodes, lives: Lifetimes) -> list[Task]:
             )
             if rule.work is not Work.UPDATE:
                 writes = tuple([n for n, value in enumerate(op.results) if stored[value]])
-        task = known.get((member, reads, writes))
+        key = member, reads, writes, costs.element_seconds(op.primitive)
+        task = known.get(key)
         if task is None:
             operands = tuple(graph.types[value] for value in op.operands[: len(rule.operands)])
             results = tuple(graph.types[value] for value in op.results)
-            task = known[member, reads, writes] = Task(member, operands, results, reads, writes)
+            task = known[key] = Task(member, operands, results, *key[1:])
         tasks.append(task)
     return tasks
 
@@ -214,11 +217,13 @@ def _tasks(program: Program, nodes: Nodes, lives: Lifetimes) -> list[Task]:
 def _least_seconds(task: Task, costs: CostModel, devices: int) -> float:
     nbytes = sum(task.operands[n].nbytes for n in task.reads)
     nbytes += sum(task.results[n].nbytes for n in task.writes)
-    if not nbytes and not task.member.rule.flops:
+    if not (nbytes or task.member.rule.flops or task.element_seconds):
         return 0.0
     blocks = min(devices, math.prod(task.member.rule.sizes))
+    elements = max(kind.size for kind in task.operands + task.results) / blocks
     shared = np.array([[task.member.rule.flops], [nbytes]]) / blocks
-    return float(costs.compute_seconds(shared[0], shared[1], task.dtype)[0])
+    seconds = float(costs.compute_seconds(shared[0], shared[1], task.dtype)[0])
+    return seconds + task.element_seconds * elements
 
 
 def _scope_weights(graph: Graph, least: Sequence[float]) -> list[float]:

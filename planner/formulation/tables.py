@@ -157,6 +157,12 @@ class Tables:
             if member.rule.flops:
                 flops = member.rule.flops / self.column(choices, View((member.factors,))).blocks
             compute = self.router.prices.model.compute_seconds(flops, traffic, task.dtype)
+        if task.element_seconds:
+            arrays = zip(
+                task.operands + task.results, member.operands + member.results, strict=True
+            )
+            sizes = [kind.size / self.column(choices, view).blocks for kind, view in arrays]
+            compute = compute + task.element_seconds * np.max(sizes, axis=0)
         if member.rule.exchanges:
             for n, assignment in enumerate(choices.assignments):
                 inside = self.exchanges(task, assignment)

@@ -63,6 +63,10 @@ class CostModel:
         work = np.maximum(flops / rate, nbytes / profile.memory_bandwidth)
         return work + profile.matmul_latency * (flops > 0)
 
+    def element_seconds(self, primitive: str) -> float:
+        """What a JAX primitive takes beyond that, for each element of its largest array."""
+        return 0.0
+
     def wire_itemsize(self, kind: str, dtype: Any) -> int:
         """Bytes that one element of `dtype` takes in a collective, if the compiler widens it."""
         return int(dtype.itemsize)

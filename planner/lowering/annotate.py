@@ -18,7 +18,8 @@ from planner.hardware.collectives import ALL_REDUCE, REDUCE_SCATTER
 from planner.hardware.costs import CostModel
 from planner.layouts.layout import Layout, Sizes
 from planner.layouts.steps import SLICE
-from planner.lowering.arrays import constrain, keep_row_major, per_device, take_step
+from planner.lowering.arrays import constrain, keep_row_major, per_device, sum_together, take_step
+from planner.lowering.buckets import Turn, turns
 from planner.lowering.order import Tie, early_results
 from planner.lowering.regions import Held, run_region
 from planner.rules.einsum import Split, Work
@@ -44,6 +45,8 @@ class Annotated:
     guards: Guards
     costs: CostModel
     """Says what shapes the compiler needs for its collectives."""
+    bucket_bytes: int
+    """Smaller all-reduces are sent together, for a compiler that would send each alone."""
 
     def __call__(self, *arguments: Any) -> list[Any]:
         graph = self.schedule.structure.program.graph
@@ -54,12 +57,12 @@ class Annotated:
         return _Replay(self, given).run(self.by_scope[scope])
 
     @cached_property
-    def by_scope(self) -> list[list[int]]:
+    def by_scope(self) -> list[list[Turn]]:
         graph = self.schedule.structure.program.graph
         found: list[list[int]] = [[] for _ in graph.scopes]
         for index, op in enumerate(graph.ops):
             found[op.scope].append(index)
-        return found
+        return [turns(self.schedule, ops, self.sizes, self.bucket_bytes, self.tie) for ops in found]
 
     @cached_property
     def tie(self) -> Tie | None:
@@ -76,12 +79,10 @@ class Annotated:
     def reduced_at_once(self) -> set[int]:
         """The partial sums that annotations alone can reduce, in their very first step."""
         kinds = (ALL_REDUCE,) if self.explicit_scatter else (ALL_REDUCE, REDUCE_SCATTER)
-        return {
-            transfer.source
-            for action in self.schedule.actions
-            for transfer in action.transfers
-            if transfer.step.kind in kinds and not transfer.step.layout.partial
-        }
+        sent = [turn.transfers for scope in self.by_scope for turn in scope]
+        plain = (t for each in sent for t in each if t.step.kind in kinds)
+        bucketed = {transfer.source for each in sent if len(each) > 1 for transfer in each}
+        return {t.source for t in plain if not t.step.layout.partial} - bucketed
 
 
 class _Replay:
@@ -99,18 +100,21 @@ class _Replay:
         self.latest: int | None = None
         """The slot of the last array that could not have been computed in advance."""
 
-    def run(self, indices: Sequence[int]) -> Held:
+    def run(self, order: Sequence[Turn]) -> Held:
         outer = source_info_util.current_name_stack()
-        for index in indices:
+        for index, transfers in order:
             op, action = self.graph.ops[index], self.schedule.actions[index]
             with _located(op, outer):
-                for transfer in action.transfers:
-                    self.transfer(transfer, action)
-                if (tie := self.annotated.tie) and tie.op == index:
-                    self.barrier(tie.slots)
-                results = self.operation(index, op, action)
-            self.arrays.update(zip(action.results, results, strict=True))
-            self.note_latest(index, action)
+                if len(transfers) > 1:
+                    self.reduce_together(transfers)
+                elif transfers:
+                    self.transfer(transfers[0], action)
+                else:
+                    if (tie := self.annotated.tie) and tie.op == index:
+                        self.barrier(tie.slots)
+                    results = self.operation(index, op, action)
+                    self.arrays.update(zip(action.results, results, strict=True))
+                    self.note_latest(index, action)
         return self.taken
 
     def read(self, slot: int) -> Any:
@@ -159,6 +163,12 @@ class _Replay:
             # The compiler would make one collective of two steps, which was priced and passed over.
             array = self.constrained(jax.lax.optimization_barrier(array), transfer.target)
         self.arrays[transfer.target] = array
+
+    def reduce_together(self, transfers: Sequence[Transfer]) -> None:
+        sources, targets = [t.source for t in transfers], [t.target for t in transfers]
+        ins, outs = ([self.layout(slot) for slot in side] for side in (sources, targets))
+        summed = per_device(partial(sum_together, transfers[0].step.axes), ins, outs)
+        self.arrays.update(zip(targets, summed(*map(self.read, sources)), strict=True))
 
     def operation(self, index: int, op: Op, action: Action) -> Sequence[Any]:
         operands = [self.read(slot) for slot in action.operands]

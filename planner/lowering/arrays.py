@@ -86,6 +86,13 @@ def take_step(array: Any, kind: Type, source: Layout, step: Step, costs: CostMod
     return per_device(local, [source], [step.layout])(array)[0]
 
 
+def sum_together(axes: Axes, *blocks: Any) -> list[Any]:
+    """All-reduces blocks of one type in one collective."""
+    summed = jax.lax.psum(jnp.concatenate([block.ravel() for block in blocks]), axes)
+    parts = jax.lax.split(summed, [block.size for block in blocks])
+    return [part.reshape(block.shape) for part, block in zip(parts, blocks, strict=True)]
+
+
 def _scatter_in_tiles(block: Any, axes: Axes, d: int, tile: tuple[int, ...]) -> Any:
     """A reduce-scatter of dimension `d`, spelled as one of a leading dimension over whole tiles."""
     if block.ndim > 2 and block.shape[-1] < min(_SHORT_ROW, max(block.shape)):

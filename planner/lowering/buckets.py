@@ -1,0 +1,136 @@
+"""Orders a scope so that small all-reduces can be sent together, for a compiler that does not.
+
+An all-reduce waits in a bucket, and so does all light work that follows from it. The bucket is sent
+when it is full, or when something that cannot wait needs it.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from planner.formulation.schedule import Schedule, Transfer
+from planner.graph.ir import Role
+from planner.hardware.collectives import ALL_REDUCE
+from planner.layouts.layout import Sizes
+from planner.lowering.order import Tie
+from planner.rules.einsum import Work
+
+
+class Turn(NamedTuple):
+    """An operation, or else transfers that it needs. Several transfers are one all-reduce."""
+
+    op: int
+    transfers: tuple[Transfer, ...] = ()
+
+
+def turns(
+    schedule: Schedule, indices: Sequence[int], sizes: Sizes, most_bytes: int, tie: Tie | None
+) -> list[Turn]:
+    """The operations `indices` of one scope and their transfers, in buckets of `most_bytes`."""
+    plain = [
+        turn
+        for index in indices
+        for turn in (*[Turn(index, (t,)) for t in schedule.actions[index].transfers], Turn(index))
+    ]
+    return _Queue(schedule, sizes, most_bytes, tie).order(plain) if most_bytes else plain
+
+
+@dataclass(eq=False)
+class _Bucket:
+    members: list[Turn] = field(default_factory=list)
+    nbytes: int = 0
+
+
+class _Queue:
+    def __init__(self, schedule: Schedule, sizes: Sizes, most_bytes: int, tie: Tie | None) -> None:
+        self.schedule, self.sizes, self.most_bytes, self.tie = schedule, sizes, most_bytes, tie
+        self.graph, self.rules = schedule.structure.program.graph, schedule.structure.program.rules
+        self.done: list[Turn] = []
+        self.unsent: list[_Bucket] = []
+        self.open: dict[Hashable, _Bucket] = {}
+        """By axes and element type: the bucket that is being filled."""
+        self.waiting: list[Turn] = []
+        self.waits: dict[int, frozenset[_Bucket]] = {}
+        """By slot that is not filled yet."""
+        self.urgent: set[_Bucket] = set()
+        """The buckets that are full, or that keep large arrays waiting in memory."""
+
+    def order(self, plain: Sequence[Turn]) -> list[Turn]:
+        for turn in plain:
+            while not self.can_wait(turn) and (needed := self.urgent | self.needs(turn)):
+                self.send(needed)
+            self.take(turn)
+        while self.unsent:
+            self.send(set(self.unsent))
+        return self.done
+
+    def take(self, turn: Turn) -> None:
+        reads, writes = self.slots(turn)
+        if needed := self.needs(turn):
+            self.waiting.append(turn)
+            self.waits.update(dict.fromkeys(writes, needed))
+            if any(self.nbytes(slot) > self.most_bytes for slot in (*reads, *writes)):
+                self.urgent |= needed
+        elif turn.transfers and self.is_small_sum(turn.transfers[0]):
+            self.waits[writes[0]] = frozenset({self.put(turn)})
+        else:
+            self.done.append(turn)
+
+    def put(self, turn: Turn) -> _Bucket:
+        source, _, step, *_ = turn.transfers[0]
+        key = step.axes, self.graph.types[self.schedule.slots[source].value].dtype
+        bucket = self.open.get(key)
+        if bucket is None or bucket.nbytes + step.nbytes > self.most_bytes:
+            self.urgent.update([bucket] if bucket else [])
+            bucket = self.open[key] = _Bucket()
+            self.unsent.append(bucket)
+        bucket.members.append(turn)
+        bucket.nbytes += step.nbytes
+        return bucket
+
+    def send(self, buckets: set[_Bucket]) -> None:
+        for bucket in filter(buckets.__contains__, self.unsent):
+            transfers = tuple(each.transfers[0] for each in bucket.members)
+            self.done.append(Turn(bucket.members[0].op, transfers))
+        self.unsent = [each for each in self.unsent if each not in buckets]
+        self.open = {key: each for key, each in self.open.items() if each not in buckets}
+        self.urgent -= buckets
+        self.waits = {
+            turn.transfers[0].target: frozenset({bucket})
+            for bucket in self.unsent
+            for turn in bucket.members
+        }
+        waiting, self.waiting = self.waiting, []
+        for turn in waiting:
+            self.take(turn)
+
+    def is_small_sum(self, transfer: Transfer) -> bool:
+        return transfer.step.kind == ALL_REDUCE and transfer.step.nbytes < self.most_bytes
+
+    def can_wait(self, turn: Turn) -> bool:
+        """Kernels, loops, barriers and effects keep their order, on which the memory depends."""
+        op = self.graph.ops[turn.op]
+        if turn.transfers:
+            return True
+        if self.tie and self.tie.op == turn.op:
+            return False
+        if op.role is Role.PRIMITIVE:
+            return self.rules[turn.op].work is not Work.HEAVY and not op.eqn.effects
+        if op.role is Role.SINK:
+            return not self.graph.is_outer(op)
+        return op.role in (Role.MOVE, Role.PIN)
+
+    def needs(self, turn: Turn) -> frozenset[_Bucket]:
+        return frozenset().union(*(self.waits.get(slot, ()) for slot in self.slots(turn)[0]))
+
+    def slots(self, turn: Turn) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Those that it reads, and those that it fills."""
+        for transfer in turn.transfers:
+            return (transfer.source,), (transfer.target,)
+        action = self.schedule.actions[turn.op]
+        tied = self.tie.slots if self.tie and self.tie.op == turn.op else ()
+        return action.operands + tied, action.results
+
+    def nbytes(self, slot: int) -> int:
+        value, layout = self.schedule.slots[slot]
+        return self.graph.types[value].nbytes // layout.blocks(self.sizes)
