@@ -25,7 +25,6 @@ _LOW_MEMORY_SCHEDULE = Optimization(
 _COMBINING = Optimization(
     "collective_combining",
     "Independent all-reduces are sent together, up to 256 KiB.",
-    explicit=True,
     threshold_bytes=256 * 2**10,
     kinds=("all_reduce",),
     packed=("all_reduce",),

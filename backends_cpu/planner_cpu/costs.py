@@ -78,6 +78,10 @@ class CpuCostModel(CostModel):
         rounds, copied = work(kind, math.prod(span.size for span in spans), nbytes)
         return (rounds * link.latency + copied / link.bandwidth) / min(1, self._speed)
 
+    def can_combine(self, axes: tuple[str, ...]) -> bool:
+        """XLA's own combiner is off, since it has no limit on size."""
+        return False
+
     def wire_itemsize(self, kind: str, dtype: Any) -> int:
         """XLA's CPU collectives take bfloat16 as float32, and narrower floats as float16."""
         if dtype == jnp.bfloat16:

@@ -81,6 +81,10 @@ class TpuCostModel(CostModel):
         """Smaller or ragged shards make the compiler fall back on an all-reduce."""
         return _TILE_BYTES // itemsize // _LANES, _LANES
 
+    def can_combine(self, axes: tuple[str, ...]) -> bool:
+        """Each array crosses the network between slices in a transfer of its own."""
+        return not self._split(axes)[0]
+
     def can_scatter(self, axes: tuple[str, ...]) -> bool:
         """The compiler makes an all-reduce and a slice of it in two cases.
 

@@ -38,10 +38,9 @@ def assemble(
     job = stages.job
     scatter = job.target.optimizations.get(optimization.REDUCE_SCATTER)
     explicit = scatter is not None and scatter.explicit
-    combining, bucket = job.target.optimizations.get(optimization.COLLECTIVE_COMBINING), 0
-    if combining and combining.explicit:
-        spare = int(_BUCKET_SHARE * outcome.prediction.memory.peak_bytes)
-        bucket = min(combining.threshold_bytes, spare)
+    combining = job.target.optimizations.get(optimization.COLLECTIVE_COMBINING)
+    spare = int(_BUCKET_SHARE * outcome.prediction.memory.peak_bytes)
+    bucket = min(combining.threshold_bytes, spare) if combining else 0
     positions = dynamic_positions(job.signature.tree, job.signature.statics)
     count = len(positions) + len(job.signature.statics.positional)
     donated = job.options.donated

@@ -24,7 +24,7 @@ class Optimization:
     - "reduce_scatter": a partial sum may be reduced straight into shards. With `explicit`, the
       module spells the collective out, for compilers that would not make it from annotations.
     - "collective_combining": collectives that nothing waits for share one latency for every
-      `threshold_bytes`. With `explicit`, the module itself joins all-reduces of less than that.
+      `threshold_bytes`.
     - "overlap": such collectives hide behind independent compute.
     - "deferred_reduction": a partial sum may be carried through a loop and reduced after it.
 

@@ -87,6 +87,10 @@ class CostModel:
         """The tiles that a reduce-scatter's shards must be made of, if the compiler needs any."""
         return ()
 
+    def can_combine(self, axes: tuple[str, ...]) -> bool:
+        """Whether the compiler itself combines all-reduces over `axes`. If not, the module does."""
+        return True
+
     def can_scatter(self, axes: tuple[str, ...]) -> bool:
         """Whether a reduce-scatter over `axes` stays one, rather than becoming an all-reduce."""
         return True

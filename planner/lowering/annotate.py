@@ -1,4 +1,4 @@
-"""Replays a schedule, with a sharding constraint on every layout and every step between them."""
+"""Replays a schedule, with sharding constraints on its layouts and the steps between them."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,8 @@ from planner.hardware.costs import CostModel
 from planner.layouts.layout import Layout, Sizes
 from planner.layouts.steps import SLICE
 from planner.lowering.arrays import constrain, keep_row_major, per_device, sum_together, take_step
-from planner.lowering.buckets import Turn, turns
+from planner.lowering.buckets import Queue, Turn
+from planner.lowering.implied import implied_slots
 from planner.lowering.order import Tie, early_results
 from planner.lowering.regions import Held, run_region
 from planner.rules.einsum import Split, Work
@@ -62,7 +63,12 @@ class Annotated:
         found: list[list[int]] = [[] for _ in graph.scopes]
         for index, op in enumerate(graph.ops):
             found[op.scope].append(index)
-        return [turns(self.schedule, ops, self.sizes, self.bucket_bytes, self.tie) for ops in found]
+        queue = partial(Queue, self.schedule, self.sizes, self.costs, self.bucket_bytes, self.tie)
+        return [queue().order(indices) for indices in found]
+
+    @cached_property
+    def implied(self) -> set[int]:
+        return implied_slots(self.schedule)
 
     @cached_property
     def tie(self) -> Tie | None:
@@ -230,7 +236,10 @@ class _Replay:
             results = jax.vmap(lambda *terms: bind(op.eqn, terms), axes)(*operands)
         else:
             results = bind(op.eqn, operands)
-        return [self.constrained(*pair) for pair in zip(results, action.results, strict=True)]
+        return [
+            array if slot in self.annotated.implied else self.constrained(array, slot)
+            for array, slot in zip(results, action.results, strict=True)
+        ]
 
     def on_blocks(
         self, op: Op, local: Any, ins: list[Layout], outs: list[Layout], operands: list[Any]

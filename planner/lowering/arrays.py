@@ -88,16 +88,26 @@ def take_step(array: Any, kind: Type, source: Layout, step: Step, costs: CostMod
 
 def sum_together(axes: Axes, *blocks: Any) -> list[Any]:
     """All-reduces blocks of one type in one collective."""
-    summed = jax.lax.psum(jnp.concatenate([block.ravel() for block in blocks]), axes)
+    orders = [_flat_order(block.shape) for block in blocks]
+    turned = [block.transpose(order) for block, order in zip(blocks, orders, strict=True)]
+    summed = jax.lax.psum(jnp.concatenate([each.ravel() for each in turned]), axes)
     parts = jax.lax.split(summed, [block.size for block in blocks])
-    return [part.reshape(block.shape) for part, block in zip(parts, blocks, strict=True)]
+    return [
+        part.reshape(each.shape).transpose(np.argsort(order).tolist())
+        for part, each, order in zip(parts, turned, orders, strict=True)
+    ]
+
+
+def _flat_order(shape: tuple[int, ...]) -> list[int]:
+    """Flattening lays an array out by rows, and a TPU would pad each of a filter's rows of 3."""
+    if len(shape) > 2 and shape[-1] < min(_SHORT_ROW, max(shape)):
+        return sorted(range(len(shape)), key=shape.__getitem__)
+    return list(range(len(shape)))
 
 
 def _scatter_in_tiles(block: Any, axes: Axes, d: int, tile: tuple[int, ...]) -> Any:
     """A reduce-scatter of dimension `d`, spelled as one of a leading dimension over whole tiles."""
-    if block.ndim > 2 and block.shape[-1] < min(_SHORT_ROW, max(block.shape)):
-        # Flattening lays an array out by rows, and a filter's rows of 3 would each be padded.
-        order = np.argsort(block.shape, kind="stable").tolist()
+    if (order := _flat_order(block.shape)) != sorted(order):
         summed = _scatter_in_tiles(block.transpose(order), axes, order.index(d), tile)
         return summed.transpose(np.argsort(order).tolist())
     count = jax.lax.axis_size(axes)

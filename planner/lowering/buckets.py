@@ -11,6 +11,7 @@ from typing import NamedTuple
 from planner.formulation.schedule import Schedule, Transfer
 from planner.graph.ir import Role
 from planner.hardware.collectives import ALL_REDUCE
+from planner.hardware.costs import CostModel
 from planner.layouts.layout import Sizes
 from planner.lowering.order import Tie
 from planner.rules.einsum import Work
@@ -23,27 +24,20 @@ class Turn(NamedTuple):
     transfers: tuple[Transfer, ...] = ()
 
 
-def turns(
-    schedule: Schedule, indices: Sequence[int], sizes: Sizes, most_bytes: int, tie: Tie | None
-) -> list[Turn]:
-    """The operations `indices` of one scope and their transfers, in buckets of `most_bytes`."""
-    plain = [
-        turn
-        for index in indices
-        for turn in (*[Turn(index, (t,)) for t in schedule.actions[index].transfers], Turn(index))
-    ]
-    return _Queue(schedule, sizes, most_bytes, tie).order(plain) if most_bytes else plain
-
-
 @dataclass(eq=False)
 class _Bucket:
     members: list[Turn] = field(default_factory=list)
     nbytes: int = 0
 
 
-class _Queue:
-    def __init__(self, schedule: Schedule, sizes: Sizes, most_bytes: int, tie: Tie | None) -> None:
-        self.schedule, self.sizes, self.most_bytes, self.tie = schedule, sizes, most_bytes, tie
+class Queue:
+    """Orders one scope, with buckets of up to `most_bytes`."""
+
+    def __init__(
+        self, schedule: Schedule, sizes: Sizes, costs: CostModel, most_bytes: int, tie: Tie | None
+    ) -> None:
+        self.schedule, self.sizes, self.costs = schedule, sizes, costs
+        self.most_bytes, self.tie = most_bytes, tie
         self.graph, self.rules = schedule.structure.program.graph, schedule.structure.program.rules
         self.done: list[Turn] = []
         self.unsent: list[_Bucket] = []
@@ -55,11 +49,14 @@ class _Queue:
         self.urgent: set[_Bucket] = set()
         """The buckets that are full, or that keep large arrays waiting in memory."""
 
-    def order(self, plain: Sequence[Turn]) -> list[Turn]:
-        for turn in plain:
-            while not self.can_wait(turn) and (needed := self.urgent | self.needs(turn)):
-                self.send(needed)
-            self.take(turn)
+    def order(self, indices: Sequence[int]) -> list[Turn]:
+        for index in indices:
+            for transfer in self.schedule.actions[index].transfers:
+                self.take(Turn(index, (transfer,)))
+            if self.unsent and not self.can_wait(index):
+                while needed := self.urgent | self.needs(Turn(index)):
+                    self.send(needed)
+            self.take(Turn(index))
         while self.unsent:
             self.send(set(self.unsent))
         return self.done
@@ -105,17 +102,17 @@ class _Queue:
             self.take(turn)
 
     def is_small_sum(self, transfer: Transfer) -> bool:
-        return transfer.step.kind == ALL_REDUCE and transfer.step.nbytes < self.most_bytes
+        step = transfer.step
+        small = step.kind == ALL_REDUCE and step.nbytes < self.most_bytes
+        return small and not self.costs.can_combine(step.axes)
 
-    def can_wait(self, turn: Turn) -> bool:
+    def can_wait(self, index: int) -> bool:
         """Kernels, loops, barriers and effects keep their order, on which the memory depends."""
-        op = self.graph.ops[turn.op]
-        if turn.transfers:
-            return True
-        if self.tie and self.tie.op == turn.op:
+        op = self.graph.ops[index]
+        if self.tie and self.tie.op == index:
             return False
         if op.role is Role.PRIMITIVE:
-            return self.rules[turn.op].work is not Work.HEAVY and not op.eqn.effects
+            return self.rules[index].work is not Work.HEAVY and not op.eqn.effects
         if op.role is Role.SINK:
             return not self.graph.is_outer(op)
         return op.role in (Role.MOVE, Role.PIN)

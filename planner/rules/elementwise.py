@@ -19,7 +19,8 @@ _PLAIN = """
     mul ne neg not one_minus_square or real reduce_precision round select_n shift_left
     shift_right_arithmetic shift_right_logical sign square sub xor
 """
-COSTLY = frozenset(_ARITHMETIC.split()) - frozenset(_PLAIN.split())
+ARITHMETIC = frozenset(_ARITHMETIC.split())
+COSTLY = ARITHMETIC - frozenset(_PLAIN.split())
 """Those that take many instructions for each element."""
 _IDENTITIES = "layout_constraint name random_clone stage stop_gradient"
 
@@ -81,7 +82,7 @@ def side_by_side(call: Call) -> Einsum:
 
 
 RULES = {
-    **dict.fromkeys(_ARITHMETIC.split(), elementwise),
+    **dict.fromkeys(sorted(ARITHMETIC), elementwise),
     **dict.fromkeys(_IDENTITIES.split(), lambda call: elementwise(call, Work.VIEW)),
     "bitcast_convert_type": bitcast,
     "convert_element_type": lambda call: elementwise(call, Work.CHEAP),

@@ -1,0 +1,64 @@
+"""Finds the results whose layouts follow from their neighbours', and so need no constraint.
+
+A compiler simplifies a module before it partitions it, and no rewrite reaches across a constraint.
+With one on every result, a TPU's compiler moves half as many bytes again for a group norm.
+"""
+
+from planner.formulation.schedule import Action, Schedule
+from planner.graph.ir import Op, Role
+from planner.rules.elementwise import ARITHMETIC
+
+_SAME_SPLITS = ARITHMETIC | {
+    *("broadcast_in_dim", "convert_element_type", "copy", "name"),
+    *("reshape", "squeeze", "stop_gradient", "transpose"),
+}
+"""They keep all that their operands are split along, so XLA infers layouts both ways."""
+_FORWARDS = {"reduce_max", "reduce_min", "reduce_sum"}
+"""XLA infers their results' layouts from their operands'."""
+_OPINIONATED = ("custom_partitioning", "device_put", "inspect_sharding", "shard_map")
+"""They may have layouts of their own, which would spread to an operand that has none."""
+
+
+def implied_slots(schedule: Schedule) -> set[int]:
+    graph, slots = schedule.structure.program.graph, schedule.slots
+    steps = list(zip(graph.ops, schedule.actions, strict=True))
+    needed = {transfer.source for action in schedule.actions for transfer in action.transfers}
+    # Slots with a reader that says nothing of their layout.
+    untold: set[int] = set()
+    for op, action in steps:
+        if op.role in (Role.PIN, Role.MOVE) or op.primitive in _OPINIONATED:
+            needed.update(action.operands)
+        elif op.primitive not in _SAME_SPLITS:
+            untold.update(action.operands)
+
+    implied: set[int] = set()
+    # Implied slots that get their layout from their readers, as a broadcast does.
+    awaiting: set[int] = set()
+    for op, action in steps:
+        if not _is_plain(schedule, op, action):
+            continue
+        given = {
+            axis
+            for slot in action.operands
+            if slot not in awaiting
+            for axes in slots[slot].layout.dims
+            for axis in axes
+        }
+        for slot in set(action.results) - needed:
+            if given.issuperset(sum(slots[slot].layout.dims, ())):
+                implied.add(slot)
+            elif slot not in untold and op.primitive in _SAME_SPLITS:
+                implied.add(slot)
+                awaiting.add(slot)
+    return implied
+
+
+def _is_plain(schedule: Schedule, op: Op, action: Action) -> bool:
+    """Whether XLA knows how it is split, and no device needs another's part for it."""
+    if op.primitive not in _SAME_SPLITS and op.primitive not in _FORWARDS:
+        return False
+    ins, outs = (
+        [schedule.slots[slot].layout for slot in side] for side in (action.operands, action.results)
+    )
+    used, kept = ({a for each in side for axes in each.dims for a in axes} for side in (ins, outs))
+    return used <= kept and not any(each.partial for each in ins + outs)
