@@ -131,7 +131,11 @@ class Contest:
             return priced
 
         def peak(plan: planner.Plan) -> int:
-            return compiled(plan).facts.peak or math.ceil(1.1 * self.target.profile.memory_bytes)
+            priced = compiled(plan)
+            found = priced.facts.peak or math.ceil(1.1 * self.target.profile.memory_bytes)
+            peaks = f"{plan.peak_bytes / 2**30:.3f} GiB predicted, {found / 2**30:.3f} compiled"
+            print(f"  {priced.key}: {priced.seconds * 1e3:.2f} ms, {peaks}", file=sys.stderr)
+            return found
 
         # The search checks its memory with the compiler, as it does when devices are attached.
         start = time.perf_counter()

@@ -26,6 +26,7 @@ from planner.formulation.tables import Tables
 from planner.graph.casts import hoist_casts
 from planner.graph.ir import Graph, Role
 from planner.graph.scatters import fold_scatters
+from planner.graph.stacks import update_in_place
 from planner.hardware.collectives import REDUCE_SCATTER
 from planner.layouts.prices import Combining, Prices
 from planner.layouts.routes import Router
@@ -65,7 +66,7 @@ class Stages:
             not frugal and target.mesh.size > 1,
             optimization.DEFERRED_REDUCTION in used,
         )
-        graph = fold_scatters(job.graph(annotations))
+        graph = update_in_place(fold_scatters(job.graph(annotations)))
         _check(graph, target)
         self.results = job.traced.places
         self.paths = tuple(place.path for place in (*job.places, *self.results))
