@@ -3,7 +3,8 @@
     python -m benchmarks.cpu_steps [--profile PROFILE] [--models NAME ...] [--save FILE]
 
 Each model runs as the planner's own plan, as each hand layout under `jax.jit`, and as a plan that
-is pinned to each hand layout. Plans are judged by `plan.seconds`. The machine must be quiet.
+is pinned to each hand layout. The hand layouts have the planner's compiler options, and the fastest
+run without them too. Plans are judged by `plan.seconds`. The machine must be quiet.
 """
 
 import argparse
@@ -69,10 +70,16 @@ class Program:
     compiled: Any
     in_shardings: Any
     predicted: float | None = None
+    lowered: Any = None
     seconds: list[float] = field(default_factory=list)
     ratios: list[float] = field(default_factory=list)
     """Its time over our plan's, in each pair."""
     args: Any = None
+
+    def start(self, case: Case) -> None:
+        args = jax.tree.map(_copied, case.args)
+        self.args = jax.device_put(args, self.in_shardings, may_alias=False)
+        self.run()
 
     def run(self) -> float:
         start = time.perf_counter()
@@ -100,24 +107,27 @@ def prepare(model: str, profile: str | None) -> tuple[Case, list[Program]]:
             programs[key] = Program(name, plan.compile(), plan.in_shardings, plan.seconds)
     target = resolve(mesh, profile=profile)
     for name, layout in layouts.items():
-        compiled = target.compile(layout.step.lower(*case.args))
-        programs[name] = Program(name, compiled, layout.in_shardings)
+        lowered = layout.step.lower(*case.args)
+        programs[name] = Program(name, target.compile(lowered), layout.in_shardings, None, lowered)
     return case, list(programs.values())
 
 
-def race(case: Case, programs: Sequence[Program]) -> None:
+def race(case: Case, programs: list[Program]) -> None:
     """Times all in shuffled rounds, and then ours and the fastest hand layouts in pairs."""
     shuffler = random.Random(0)
     for program in programs:
-        args = jax.tree.map(_copied, case.args)
-        program.args = jax.device_put(args, program.in_shardings, may_alias=False)
-        program.run()
+        program.start(case)
     for _ in range(ROUNDS):
         for program in shuffler.sample(programs, len(programs)):
             program.run()  # as in a training loop, the step before was the same one
             program.seconds.append(program.run())
     ours, by_hand = programs[0], [each for each in programs if each.predicted is None]
-    for rival in sorted(by_hand, key=lambda each: statistics.median(each.seconds))[:FINALISTS]:
+    fastest = sorted(by_hand, key=lambda each: statistics.median(each.seconds))[:FINALISTS]
+    plain = [Program(f"{e.name}, no options", e.lowered.compile(), e.in_shardings) for e in fastest]
+    for program in plain:
+        program.start(case)
+    programs += plain
+    for rival in fastest + plain:
         for pair in range(PAIRS):
             seconds = {each.name: each.run() for each in [ours, rival][:: (-1) ** pair]}
             rival.ratios.append(seconds[rival.name] / seconds[OURS])

@@ -19,7 +19,12 @@ class TpuBackend(Backend):
     name = "tpu"
     device_types = ("tpu",)
     fusion = Fusion(
-        repeats_costly=True, into_matmuls=True, into_reductions=True, scratch={}, table_lanes=128
+        repeats_costly=True,
+        into_matmuls=True,
+        into_reductions=True,
+        scratch={},
+        table_lanes=128,
+        copies_caches=True,
     )
     queue_depth = None
     extra_fields = (

@@ -21,5 +21,7 @@ class Fusion:
     """A gather or a scatter of rows first pads them to a multiple of this length."""
     transposes_stacks: bool = False
     """It may transpose all of a scanned array before the loop, into a copy that suits the body."""
+    copies_caches: bool = False
+    """It copies a cache that a loop updates in place, into an order that suits the attention."""
     packing: float = 1.1
     """Temporaries take this multiple of their size, since they cannot be packed without gaps."""

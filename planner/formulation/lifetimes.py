@@ -148,6 +148,9 @@ def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Life
     ends = [ops[graph.port_ops[port][0]] for port in graph.arguments + graph.results]
     outer = frozenset((op.results + op.operands)[0] for op in ends)
     scratch = _scratch(graph, fusion, last, donated)
+    for port in _caches(graph) if fusion.copies_caches else ():
+        sink = graph.port_ops[port][0]
+        scratch[sink] = Scratch(0, 1.0, 1, longer=region_of[port][1] - sink)
     return Lifetimes(storage, born, until, phases, spans, last, scratch, fusion, brief, outer)
 
 
@@ -186,6 +189,18 @@ def _scratch(
             sizes = [graph.types[value].nbytes for value in op.operands + op.results]
             found[index] = Scratch(sizes.index(max(sizes)), fusion.scratch[name], 1)
     return found
+
+
+def _caches(graph: Graph) -> list[int]:
+    """The ports of the carries of four or more dimensions that a loop writes a part of."""
+    makers = (
+        graph.ops[graph.producers[op.operands[0]]]
+        for op in graph.ops
+        if op.primitive == "dynamic_update_slice" and graph.producers[op.operands[0]] >= 0
+        if len(graph.types[op.operands[0]].shape) >= 4
+    )
+    ports = (op.port for op in makers if op.port >= 0 and not graph.is_outer(op))
+    return [port for port in ports if graph.ports[port].crossing is Crossing.CARRIED]
 
 
 def _source(

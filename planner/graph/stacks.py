@@ -117,6 +117,8 @@ class _Rewriter:
             old, written = self.trace(_read, (whole, trip), op), (self.value(op.results[0]),)
             self.ops.append(op._replace(operands=(old, *op.operands[1:]), results=written))
         whole = self.wholes[stack] = self.trace(_write, (whole, trip, *written), op)
+        # Or the CPU's compiler would repeat the write inside the read, and copy the array for it.
+        self.ops.append(op._replace(role=Role.BARRIER, operands=(whole,), results=(), detail=True))
         self.trace(_read, (whole, trip), op)
         self.ops[-1] = self.ops[-1]._replace(results=op.results)
 

@@ -1,7 +1,7 @@
 """Finds the results whose layouts follow from their neighbours', and so need no constraint.
 
 A compiler simplifies a module before it partitions it, and no rewrite reaches across a constraint.
-With one on every result, a TPU's compiler moves half as many bytes again for a group norm.
+With one on every result, a TPU moves up to twice the bytes for a group norm.
 """
 
 from planner.formulation.schedule import Action, Schedule

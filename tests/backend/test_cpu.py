@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
-from planner import Cluster, Profile
+from planner import Cluster, Profile, search
 from planner.api.target import resolve
 from planner.hardware import figures
+from tests.helpers import shaped
 
 CPU = Profile.load("cpu")
 WORK = np.array([1e9, 0.0]), np.array([1e6, 1e6])
@@ -30,3 +32,15 @@ def test_a_plan_pays_the_slowdowns_and_a_collective_alone_does_not():
     seconds = Cluster(CPU, num_devices=8).collective_seconds("all_gather", 1e6)
     assert alone.collective_seconds("all_gather", ("x",), 1e6) == pytest.approx(seconds)
     assert slow.collective_seconds("all_gather", ("x",), 1e6) == pytest.approx(5 * seconds)
+
+
+def test_what_xla_does_not_vectorize_costs_more_than_its_traffic():
+    def seconds(fn, cores):
+        profile = figures.changed(CPU, {"extra.cores": cores})
+        cluster = Cluster(profile, num_devices=8).with_mesh(x=8)
+        return search(fn, cluster, in_shardings=(P("x"),)).plan(shaped(64, 2**14)).compute_seconds
+
+    added = [seconds(lambda x: x.argmax(1), n) - seconds(lambda x: x.max(1), n) for n in (8, 2)]
+    each = costs(cores=8).element_seconds("argmax")
+    assert added == pytest.approx([8 * 2**14 * each, 32 * 2**14 * each], rel=0.01)
+    assert each > 1e-9

@@ -1,4 +1,4 @@
-"""The two rewrites of a graph change no result, and save what they are meant to."""
+"""The rewrites of a graph change no result, and save what they are meant to."""
 
 import jax
 import jax.numpy as jnp
