@@ -23,7 +23,7 @@ class TpuBackend(Backend):
         into_matmuls=True,
         into_reductions=True,
         scratch={},
-        table_lanes=128,
+        lanes=128,
         copies_caches=True,
     )
     queue_depth = None

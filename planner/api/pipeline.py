@@ -61,7 +61,7 @@ class Pipeline:
             if peak <= limit:
                 return self._loosened(plan, peak, too_big) if too_big else self._hoisted(plan)
             too_big, allowed = plan, int(plan.peak_bytes * min(limit / peak, 1 - _STEP))
-            lanes = self.job.target.compiler.fusion.table_lanes
+            lanes = self.job.target.compiler.fusion.lanes
             if lanes > self.search.tables.lanes and peak > _PADDED * plan.peak_bytes:
                 # A lower limit would only have rows cut shorter still.
                 self.search.pad(lanes)

@@ -77,7 +77,7 @@ class Stages:
 
         def analysed(graph: Graph) -> tuple[Program, Lifetimes]:
             program = build_program(graph, through_loops=deferred)
-            return program, lifetimes(program, donated, target.compiler.fusion)
+            return program, lifetimes(program, donated, target.compiler.fusion, target.mesh.size)
 
         hoisted = hoist_casts(graph) if hoists else graph
         program, lives = analysed(hoisted)

@@ -17,8 +17,8 @@ class Fusion:
     into_reductions: bool = False
     scratch: Mapping[str, float] = field(default_factory=_ON_CPU.copy)
     """By primitive: the memory that it needs while it runs, as a multiple of its largest array."""
-    table_lanes: int = 1
-    """A gather or a scatter of rows first pads them to a multiple of this length."""
+    lanes: int = 1
+    """The length of a tile, to which a table's rows and a convolution's results are padded."""
     transposes_stacks: bool = False
     """It may transpose all of a scanned array before the loop, into a copy that suits the body."""
     copies_caches: bool = False

@@ -1,25 +1,19 @@
 """Which values a compiler keeps in memory, and from when to when. Time is an operation's index."""
 
 import itertools
-import math
 from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
 
 from planner.backend.fusion import Fusion
 from planner.formulation.kernels import fused_values
 from planner.formulation.program import Program
+from planner.formulation.scratch import Scratch, image_padding, scratch_space
 from planner.formulation.updates import used_at_once
-from planner.graph.ir import Crossing, Graph, Op, Phase, Role, Type
-from planner.layouts.layout import Layout, Sizes
+from planner.graph.ir import Crossing, Graph, Op, Phase, Role
 from planner.rules.einsum import Work
 
 _IN_PLACE = (Work.VIEW, Work.CHEAP, Work.FUSED, Work.UPDATE)
-_ROWS_A_LOOKUP, _MOST_ROWS = 128, 2**20
-"""A block of a table with more rows than either is read as it lies, and not padded first."""
-_SUBLANES = 8
-"""Where the rows of several tables are stacked, each is padded to a tile of this many rows."""
 
 
 class Storage(Enum):
@@ -31,32 +25,6 @@ class Storage(Enum):
     """A buffer that the caller still has: an argument that is not donated."""
     BORROWED = auto()
     """In a buffer that another value accounts for."""
-
-
-class Scratch(NamedTuple):
-    """What an operation holds while it runs, in terms of one of its arrays."""
-
-    array: int
-    """Its position among the operands and then the results."""
-    times: float
-    lanes: int
-    """The array's rows are padded to a multiple of this length."""
-    most_rows: int = 0
-    """A block of more rows than this is not padded."""
-    padded: int = 1
-    """How many such arrays are padded."""
-    longer: int = 0
-    """For how many more operations it is held."""
-    tiles: int = 0
-    """How many rows are looked up, which take a tile each if a split has cut them short."""
-
-    def nbytes(self, kind: Type, layout: Layout, sizes: Sizes) -> int:
-        row = kind.shape[-1] // Layout(layout.dims[-1:]).blocks(sizes) if kind.shape[1:] else 0
-        blocks = layout.blocks(sizes)
-        padding = -row % self.lanes / row if 0 < kind.size <= self.most_rows * row * blocks else 0.0
-        short = 0 < row < min(self.lanes, kind.shape[-1]) if self.tiles else False
-        tiles = short * self.tiles * _SUBLANES * self.lanes * kind.itemsize
-        return int((self.times + self.padded * padding) * kind.nbytes / blocks) + tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,14 +46,11 @@ class Lifetimes:
     fusion: Fusion
     brief: set[int]
     """The values that are freed at `last`, although later operations read them."""
-    outer: frozenset[int]
-    """The arguments and the results, which have buffers of their own size."""
-
-    def packing_of(self, value: int) -> float:
-        return 1.0 if value in self.outer else self.fusion.packing
+    packings: list[float]
+    """By value: how many times its size it takes."""
 
 
-def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Lifetimes:
+def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion, devices: int) -> Lifetimes:
     """`donated` holds the ports of the donated arguments."""
     graph, rules = program.graph, program.rules
     ops, end = graph.ops, len(graph.ops)
@@ -146,12 +111,11 @@ def lifetimes(program: Program, donated: frozenset[int], fusion: Fusion) -> Life
         if (kind.host or kind.opaque) and storage[value] is not Storage.FUSED:
             storage[value] = Storage.BORROWED
     ends = [ops[graph.port_ops[port][0]] for port in graph.arguments + graph.results]
-    outer = frozenset((op.results + op.operands)[0] for op in ends)
-    scratch = _scratch(graph, fusion, last, donated)
-    for port in _caches(graph) if fusion.copies_caches else ():
-        sink = graph.port_ops[port][0]
-        scratch[sink] = Scratch(0, 1.0, 1, longer=region_of[port][1] - sink)
-    return Lifetimes(storage, born, until, phases, spans, last, scratch, fusion, brief, outer)
+    packings = [fusion.packing * each for each in image_padding(graph, fusion.lanes, devices)]
+    for op in ends:  # they have buffers of their own size
+        packings[(op.results + op.operands)[0]] = 1.0
+    scratch = scratch_space(graph, fusion, last, donated, region_of)
+    return Lifetimes(storage, born, until, phases, spans, last, scratch, fusion, brief, packings)
 
 
 def stored_peak(graph: Graph, lives: Lifetimes, *, unfused: bool = False) -> int:
@@ -163,44 +127,6 @@ def stored_peak(graph: Graph, lives: Lifetimes, *, unfused: bool = False) -> int
             changes[min(lives.born[value], end)] += graph.types[value].nbytes
             changes[end + 1] -= graph.types[value].nbytes
     return max(itertools.accumulate(changes))
-
-
-def _scratch(
-    graph: Graph, fusion: Fusion, last: list[int], donated: frozenset[int]
-) -> dict[int, Scratch]:
-    found = {}
-    trained = {graph.ops[graph.port_ops[port][0]].results[0] for port in donated}
-    for index, op in enumerate(graph.ops):
-        name = op.primitive
-        lanes = fusion.table_lanes if name == "gather" or name.startswith("scatter") else 1
-        if lanes > 1:
-            numbers = op.eqn.params["dimension_numbers"]
-            if numbers.offset_dims if name == "gather" else numbers.update_window_dims:
-                lookups = math.prod(graph.types[op.operands[1]].shape[:-1])
-                found[index] = Scratch(0, 0.0, lanes, min(_ROWS_A_LOOKUP * lookups, _MOST_ROWS))
-                if name == "gather" and (table := op.operands[0]) in trained:
-                    # The padded copy serves the update too, beside one of the optimizer's state.
-                    trained.remove(table)
-                    flat = len(graph.types[op.results[0]].shape) == 2
-                    found[index] = found[index]._replace(
-                        padded=2, longer=last[table] - index, tiles=lookups * flat
-                    )
-        elif name in fusion.scratch:
-            sizes = [graph.types[value].nbytes for value in op.operands + op.results]
-            found[index] = Scratch(sizes.index(max(sizes)), fusion.scratch[name], 1)
-    return found
-
-
-def _caches(graph: Graph) -> list[int]:
-    """The ports of the carries of four or more dimensions that a loop writes a part of."""
-    makers = (
-        graph.ops[graph.producers[op.operands[0]]]
-        for op in graph.ops
-        if op.primitive == "dynamic_update_slice" and graph.producers[op.operands[0]] >= 0
-        if len(graph.types[op.operands[0]].shape) >= 4
-    )
-    ports = (op.port for op in makers if op.port >= 0 and not graph.is_outer(op))
-    return [port for port in ports if graph.ports[port].crossing is Crossing.CARRIED]
 
 
 def _source(

@@ -97,7 +97,7 @@ def held_memory(schedule: Schedule, sizes: Sizes) -> Memory:
     buffers = []
     for slot, start in starts.items():
         value, end = slots[slot].value, ends[slot]
-        packing = lives.packing_of(value) if slot in made or slot in taken else lives.fusion.packing
+        packing = lives.packings[value] if slot in made or slot in taken else lives.fusion.packing
         if value in lives.brief and slot in made:
             end = lives.last[value] + 1
         buffers.append(Buffer(slot, start, end, int(packing * nbytes[slot])))

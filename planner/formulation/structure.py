@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from planner.formulation.lifetimes import Lifetimes, Scratch, Storage, stored_peak
+from planner.formulation.lifetimes import Lifetimes, Storage, stored_peak
 from planner.formulation.nodes import REPLICATED, End, Member, Nodes
 from planner.formulation.program import Program
+from planner.formulation.scratch import Scratch
 from planner.formulation.slack import Slack, find_slack
 from planner.graph.ir import Crossing, Graph, Phase, Role, Type
 from planner.hardware.costs import CostModel
@@ -288,7 +289,7 @@ class _Flows:
         kind, source = self.graph.types[value], self.nodes.origins[value]
         storage, until = self.lives.storage[value], self.lives.until
         end = len(self.graph.ops) + 1 if storage is Storage.KEPT else last + 1
-        packing = self.lives.packing_of(value)
+        packing = self.lives.packings[value]
         outside: list[tuple[int, End]] = []
         inside = -1
         for user, position in self.graph.uses[value]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from planner.formulation.lifetimes import Scratch
+from planner.formulation.scratch import Scratch
 from planner.formulation.structure import Task, Terms
 from planner.graph.ir import Type
 from planner.layouts.candidates import Domain, candidates

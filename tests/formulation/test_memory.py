@@ -151,3 +151,13 @@ def test_a_split_filter_is_gathered_once_for_both_passes_if_there_is_room():
     options = {"profile": plain(), "in_shardings": (P("x"), P("x")), "memory_limit": "8MiB"}
     plan = planner.search(gradients, abstract_mesh(8), **options).plan(*args)
     assert [each.kind for each in plan.collectives].count("all_gather") == 1
+
+
+@pytest.mark.slow
+def test_the_tpus_padding_of_few_features_is_predicted():
+    cluster = planner.Cluster("tpu-v5e", topology="2x2").with_mesh(x=4)
+    require(cluster)
+    config = resnet.Config(stages=(1,), channels=32, image_size=224, batch=128)
+    case = resnet.build(config, abstract=True)
+    plan = planner.search(case.step, cluster, donate_argnums=0).plan(*case.args)
+    assert plan.peak_bytes == pytest.approx(read_peak(plan.compile()), rel=0.3)

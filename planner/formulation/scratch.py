@@ -1,0 +1,104 @@
+"""The memory that a compiler takes beyond the values' own: working copies and padding."""
+
+import math
+from typing import NamedTuple
+
+from planner.backend.fusion import Fusion
+from planner.graph.ir import Crossing, Graph, Phase, Type
+from planner.layouts.layout import Layout, Sizes
+
+_ROWS_A_LOOKUP, _MOST_ROWS = 128, 2**20
+"""A block of a table with more rows than either is read as it lies, and not padded first."""
+_SUBLANES = 8
+"""The rows of a tile."""
+
+
+class Scratch(NamedTuple):
+    """What an operation holds while it runs, in terms of one of its arrays."""
+
+    array: int
+    """Its position among the operands and then the results."""
+    times: float
+    lanes: int
+    """The array's rows are padded to a multiple of this length."""
+    most_rows: int = 0
+    """A block of more rows than this is not padded."""
+    padded: int = 1
+    """How many such arrays are padded."""
+    longer: int = 0
+    """For how many more operations it is held."""
+    tiles: int = 0
+    """How many rows are looked up, which take a tile each if a split has cut them short."""
+
+    def nbytes(self, kind: Type, layout: Layout, sizes: Sizes) -> int:
+        row = kind.shape[-1] // Layout(layout.dims[-1:]).blocks(sizes) if kind.shape[1:] else 0
+        blocks = layout.blocks(sizes)
+        padding = -row % self.lanes / row if 0 < kind.size <= self.most_rows * row * blocks else 0.0
+        short = 0 < row < min(self.lanes, kind.shape[-1]) if self.tiles else False
+        tiles = short * self.tiles * _SUBLANES * self.lanes * kind.itemsize
+        return int((self.times + self.padded * padding) * kind.nbytes / blocks) + tiles
+
+
+def scratch_space(
+    graph: Graph,
+    fusion: Fusion,
+    last: list[int],
+    donated: frozenset[int],
+    region_of: dict[int, tuple[int, int]],
+) -> dict[int, Scratch]:
+    """By operation. `last` is when each value is last read, and `region_of` a port's time span."""
+    found = {}
+    trained = {graph.ops[graph.port_ops[port][0]].results[0] for port in donated}
+    for index, op in enumerate(graph.ops):
+        name = op.primitive
+        lanes = fusion.lanes if name == "gather" or name.startswith("scatter") else 1
+        if lanes > 1:
+            numbers = op.eqn.params["dimension_numbers"]
+            if numbers.offset_dims if name == "gather" else numbers.update_window_dims:
+                lookups = math.prod(graph.types[op.operands[1]].shape[:-1])
+                found[index] = Scratch(0, 0.0, lanes, min(_ROWS_A_LOOKUP * lookups, _MOST_ROWS))
+                if name == "gather" and (table := op.operands[0]) in trained:
+                    # The padded copy serves the update too, beside one of the optimizer's state.
+                    trained.remove(table)
+                    flat = len(graph.types[op.results[0]].shape) == 2
+                    found[index] = found[index]._replace(
+                        padded=2, longer=last[table] - index, tiles=lookups * flat
+                    )
+        elif name in fusion.scratch:
+            sizes = [graph.types[value].nbytes for value in op.operands + op.results]
+            found[index] = Scratch(sizes.index(max(sizes)), fusion.scratch[name], 1)
+    for port in _caches(graph) if fusion.copies_caches else ():
+        sink = graph.port_ops[port][0]
+        found[sink] = Scratch(0, 1.0, 1, longer=region_of[port][1] - sink)
+    return found
+
+
+def _caches(graph: Graph) -> list[int]:
+    """The ports of the carries of four or more dimensions that a loop writes a part of."""
+    makers = (
+        graph.ops[graph.producers[op.operands[0]]]
+        for op in graph.ops
+        if op.primitive == "dynamic_update_slice" and graph.producers[op.operands[0]] >= 0
+        if len(graph.types[op.operands[0]].shape) >= 4
+    )
+    ports = (op.port for op in makers if op.port >= 0 and not graph.is_outer(op))
+    return [port for port in ports if graph.ports[port].crossing is Crossing.CARRIED]
+
+
+def image_padding(graph: Graph, lanes: int, devices: int) -> list[float]:
+    """By value: its size in tiles over its own, if it is shaped like a convolution's result.
+
+    A tile spans images and features, whichever way round wastes less. The images are taken to be
+    shared among all devices, and a few are cut into strips that fill a tile's rows.
+    """
+    factors: dict[tuple[int, ...], float] = {}
+    for op in graph.ops if lanes > 1 else ():
+        if op.primitive == "conv_general_dilated" and op.phase is not Phase.BACKWARD:
+            shape = graph.types[op.results[0]].shape
+            batch, features = (shape[d] for d in op.eqn.params["dimension_numbers"].out_spec[:2])
+            sides = max(batch / devices, _SUBLANES), max(features, _SUBLANES)
+            tiles = min(
+                math.ceil(a / lanes) * math.ceil(b / _SUBLANES) for a, b in (sides, sides[::-1])
+            )
+            factors[shape] = tiles * lanes * _SUBLANES / math.prod(sides)
+    return [factors.get(kind.shape, 1.0) for kind in graph.types]
