@@ -9,8 +9,10 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import planner
-from benchmarks.models import llama
+from benchmarks.models import llama, resnet
 from planner.api import pipeline
+from planner.backend.compiled import read_peak
+from tests.backend.compilers import require
 from tests.formulation.layers import KERNEL, data_parallel, eight_layers
 from tests.helpers import abstract_mesh, array, mesh_of, plain, shaped
 
@@ -29,6 +31,37 @@ def test_a_plan_that_the_compiler_finds_too_big_is_tightened(monkeypatch):
     monkeypatch.setattr(pipeline, "read_peak", lambda compiled: real(compiled) + 2 * KERNEL)
     plan = data_parallel(step, mesh_of(8), memory_limit=8 * KERNEL).plan(*args)
     assert real(plan.compile()) <= 6 * KERNEL
+
+
+def test_a_limit_that_was_tightened_too_far_is_loosened_again(
+    monkeypatch,
+):
+    step, args = eight_layers(False)
+    tried = []
+
+    def compiled_peak(plan):
+        tried.append(plan.peak_bytes)
+        return plan.peak_bytes * (100 if len(tried) == 1 else 1)
+
+    monkeypatch.setattr(pipeline, "compiled_peak", compiled_peak)
+    data_parallel(step, abstract_mesh(8), memory_limit=8 * KERNEL).plan(*args)
+    assert 0.4 * tried[0] < tried[1] < 0.6 * tried[0]
+
+
+def test_rows_are_not_cut_short_once_a_tpus_compiler_has_padded_them(monkeypatch):
+    def step(table, rows):
+        return table.at[rows].add(1.0)
+
+    def compiled_peak(plan):
+        widths.append(plan.in_shardings[0].shard_shape(table.shape)[1])
+        return plan.peak_bytes * 128 // widths[-1]
+
+    table, widths = shaped(2**20, 128), []
+    monkeypatch.setattr(pipeline, "compiled_peak", compiled_peak)
+    cluster = planner.Cluster("tpu-v5e", topology="2x2").with_mesh(x=4)
+    planned = planner.search(step, cluster, donate_argnums=0, memory_limit="200MiB")
+    planned.plan(table, shaped(64, dtype=jnp.int32))
+    assert widths == [32, 128]
 
 
 def test_a_plan_that_fits_is_given_although_it_was_predicted_not_to(monkeypatch):

@@ -58,24 +58,32 @@ def test_casts_leave_every_loop_and_results_stay(checkpoint, microbatches):
     check(step, *args, tolerance=2e-2)
 
 
-def test_scanned_weights_are_gathered_once_in_bfloat16_unless_memory_is_short():
+def gathered_for_each_weight(batch, share_of_peak):
+    """In bytes, with no limit and then under a share of the memory that that plan takes."""
     weights = shaped(64, WIDTH, WIDTH)
 
     def plan(limit):
         step = planner.search(
             scanned_step(True),
             abstract_mesh(8),
-            profile=plain(),
+            profile=plain(flops=1e14),
             donate_argnums=0,
             memory_limit=limit,
             constraints=[planner.BatchOn("batch", "x")],
         )
-        return step.plan(weights, shaped(64, WIDTH))
+        return step.plan(weights, shaped(batch, WIDTH))
 
     roomy = plan(None)
-    short = plan(roomy.peak_bytes // 2)
-    assert bytes_by_kind(roomy.collectives)["all_gather"] == 2 * weights.size
-    assert bytes_by_kind(short.collectives)["all_gather"] == 4 * weights.size
+    plans = roomy, plan(int(share_of_peak * roomy.peak_bytes))
+    return [bytes_by_kind(each.collectives)["all_gather"] / weights.size for each in plans]
+
+
+def test_scanned_weights_are_gathered_once_in_bfloat16_unless_memory_is_short():
+    assert gathered_for_each_weight(64, 0.5) == [2, 4]
+
+
+def test_they_are_gathered_once_under_a_near_limit_too_if_that_fits():
+    assert gathered_for_each_weight(8192, 1.02) == [2, 2]
 
 
 def test_a_cross_entropys_gradient_scatters_into_the_softmax():
