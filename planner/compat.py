@@ -36,6 +36,9 @@ _ONE_MESH = (
 config: Any = jax.config
 """JAX's settings, whose attributes older versions do not declare."""
 
+SMALL_LOOPS_TAKE_BARRIERS = jax.__version_info__ >= (0, 12, 1)
+"""Whether the CPU's compiler can make one kernel of a small loop that has a barrier in it."""
+
 
 @contextlib.contextmanager
 def without_locations() -> Iterator[None]:

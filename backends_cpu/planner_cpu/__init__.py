@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from planner import Profile
+from planner import Profile, compat
 from planner.backend import Backend, CostModel, Optimization, Topology
 from planner_cpu import host
 from planner_cpu.costs import SLOWDOWNS, CpuCostModel
@@ -19,7 +19,8 @@ _LOW_MEMORY_SCHEDULE = Optimization(
     "Operations run in the order that needs least memory, and the plan's barriers are kept.",
     compiler_options={
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-        "xla_disable_hlo_passes": "cse_barrier_expander,cpu-all-reduce-combiner",
+        "xla_disable_hlo_passes": "cse_barrier_expander,cpu-all-reduce-combiner"
+        + ("" if compat.SMALL_LOOPS_TAKE_BARRIERS else ",small-while-loop-hoisting"),
     },
 )
 _COMBINING = Optimization(

@@ -15,7 +15,7 @@ from planner.lowering.annotate import Annotated, Guards
 from planner.report import text
 
 _BUCKET_SHARE = 0.02
-"""The most of the predicted peak that a bucket may take, since that leaves buckets out."""
+"""The prediction does not count buckets, so each may take at most this share of it."""
 
 
 def result_arrays(stages: Stages) -> list[Abstract]:

@@ -100,7 +100,6 @@ class Scheduler:
 
         for index, op in enumerate(self.graph.ops):
             if op.role is Role.BARRIER:
-                # The user's barrier also waits for values that are not read again.
                 own = {self.origins[value] for value in op.operands if op.detail}
                 held = [s for s in actions[index].operands if read_at.get(s, 0) > index or s in own]
                 actions[index] = actions[index]._replace(operands=tuple(held))

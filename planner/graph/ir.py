@@ -49,7 +49,8 @@ class Role(Enum):
     """The user's sharding constraint, `detail`."""
     BARRIER = auto()
     """An optimization barrier on its operands. They keep their numbers on the other side.
-    `detail` says whether it is the user's own rather than a checkpoint's."""
+    `detail` says whether it also waits for those that are not read again, as a checkpoint's
+    does not."""
     MOVE = auto()
     """The identity: a place where a value may change layout."""
 
@@ -83,6 +84,8 @@ class Port(NamedTuple):
     crossing: Crossing
     type: Type
     """As seen from the inside."""
+    by_trip: bool = False
+    """A carry whose leading dimension is the loop's trips, and so stays whole."""
 
 
 class Context(NamedTuple):

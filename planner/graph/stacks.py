@@ -34,7 +34,7 @@ def update_in_place(graph: Graph) -> Graph:
 def _updated_stacks(graph: Graph) -> list[_Stack]:
     barred = {value for op in graph.ops if op.role is Role.BARRIER for value in op.operands}
     found = []
-    for number, (crossing, kind) in enumerate(graph.ports):
+    for number, (crossing, kind, _) in enumerate(graph.ports):
         if crossing is not Crossing.SLICED or len(graph.port_ops[number]) != 2:
             continue
         outer, inner = (graph.ops[end] for end in graph.port_ops[number])
@@ -56,7 +56,7 @@ def _read(stack: jax.Array, trip: jax.Array) -> jax.Array:
 
 def _write(stack: jax.Array, trip: jax.Array, part: jax.Array, *starts: jax.Array) -> jax.Array:
     starts = starts or (jnp.zeros_like(trip),) * part.ndim
-    where = trip.astype(starts[0].dtype) if starts else trip, *starts
+    where = trip.astype(starts[0].dtype if starts else trip.dtype), *starts
     return lax.dynamic_update_slice(stack, part[None], where, allow_negative_indices=False)
 
 
@@ -66,9 +66,9 @@ class _Rewriter:
         self.ops: list[Op] = []
         self.types, self.constants = list(graph.types), dict(graph.constants)
         self.ports, self.scopes = list(graph.ports), list(graph.scopes)
-        self.counters: dict[int, int] = {}
+        self.counter_ports: dict[int, int] = {}
         """By scope: the port that brings in the number of the trip."""
-        self.trips: dict[int, int] = {}
+        self.counters: dict[int, int] = {}
         """By scope: that number."""
         self.wholes: dict[_Stack, int] = {}
         """The whole array, as the body has it so far."""
@@ -90,12 +90,12 @@ class _Rewriter:
         return prune(replace(graph, constants=self.constants, **parts))
 
     def hand_in(self, sink: Op, stack: _Stack) -> None:
-        self.ports[stack.sliced] = Port(Crossing.CARRIED, self.types[sink.operands[0]])
+        self.ports[stack.sliced] = Port(Crossing.CARRIED, self.types[sink.operands[0]], True)
         self.ops.append(sink)
         update = self.graph.ops[stack.update]
-        if update.scope not in self.counters:
+        if update.scope not in self.counter_ports:
             scope = self.scopes[update.scope]
-            port = self.counters[update.scope] = len(self.ports)
+            port = self.counter_ports[update.scope] = len(self.ports)
             at = sink._replace(eqn=update.eqn)
             trips = self.trace(lambda: lax.iota(jnp.int32, scope.trips), (), at)
             self.ports.append(Port(Crossing.SLICED, self.types[trips]._replace(shape=())))
@@ -103,13 +103,14 @@ class _Rewriter:
             self.ops.append(sink._replace(operands=(trips,), port=port))
 
     def take(self, source: Op, stack: _Stack) -> None:
-        if source.scope not in self.trips:
-            self.trips[source.scope] = self.source(source, self.counters[source.scope])
+        if source.scope not in self.counters:
+            self.counters[source.scope] = self.source(source, self.counter_ports[source.scope])
         self.wholes[stack] = self.source(source, stack.sliced)
 
     def update(self, op: Op, stack: _Stack) -> None:
         """Whatever else reads the new slice reads it from the array, so that nothing is copied."""
-        whole, trip = self.wholes[stack], self.trips[op.scope]
+        whole, trip = self.wholes[stack], self.counters[op.scope]
+        # All starts have one type, and a narrow one might not hold the number of the trip.
         wide = all(self.types[start].itemsize >= 4 for start in op.operands[2:])
         if op.primitive == "dynamic_update_slice" and wide:
             written = op.operands[1:]
@@ -140,7 +141,8 @@ class _Rewriter:
     def trace(self, fn: Callable[..., Any], operands: Sequence[int], at: Op) -> int:
         """Adds the operations of `fn`, as if they stood on the line of `at`. Gives its result."""
         shapes = [jax.ShapeDtypeStruct(*self.types[value][:2]) for value in operands]
-        part, first = build_graph(jax.make_jaxpr(fn)(*shapes)), len(self.types)
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # not the user's
+            part, first = build_graph(jax.make_jaxpr(fn)(*shapes)), len(self.types)
         self.types += part.types
         self.constants |= {first + value: content for value, content in part.constants.items()}
         renamed = [*operands, *range(first + len(operands), len(self.types))]

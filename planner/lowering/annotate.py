@@ -85,10 +85,10 @@ class Annotated:
     def reduced_at_once(self) -> set[int]:
         """The partial sums that annotations alone can reduce, in their very first step."""
         kinds = (ALL_REDUCE,) if self.explicit_scatter else (ALL_REDUCE, REDUCE_SCATTER)
-        sent = [turn.transfers for scope in self.by_scope for turn in scope]
-        plain = (t for each in sent for t in each if t.step.kind in kinds)
-        bucketed = {transfer.source for each in sent if len(each) > 1 for transfer in each}
-        return {t.source for t in plain if not t.step.layout.partial} - bucketed
+        turns = [turn for scope in self.by_scope for turn in scope]
+        alone = (turn.transfers[0] for turn in turns if len(turn.transfers) == 1)
+        due = {slot for turn in turns for slot in turn.due}
+        return {t.source for t in alone if t.step.kind in kinds and not t.step.layout.partial} - due
 
 
 class _Replay:
@@ -108,7 +108,7 @@ class _Replay:
 
     def run(self, order: Sequence[Turn]) -> Held:
         outer = source_info_util.current_name_stack()
-        for index, transfers in order:
+        for index, transfers, due in order:
             op, action = self.graph.ops[index], self.schedule.actions[index]
             with _located(op, outer):
                 if len(transfers) > 1:
@@ -118,6 +118,8 @@ class _Replay:
                 else:
                     if (tie := self.annotated.tie) and tie.op == index:
                         self.barrier(tie.slots)
+                    if due:
+                        self.barrier([*dict.fromkeys(filter(self.is_late, action.operands)), *due])
                     results = self.operation(index, op, action)
                     self.arrays.update(zip(action.results, results, strict=True))
                     self.note_latest(index, action)

@@ -88,6 +88,11 @@ def take_step(array: Any, kind: Type, source: Layout, step: Step, costs: CostMod
 
 def sum_together(axes: Axes, *blocks: Any) -> list[Any]:
     """All-reduces blocks of one type in one collective."""
+    weak = [jax.typeof(block).weak_type for block in blocks]
+    if len(set(weak)) > 1:  # joined with the others, they would lose their weak types
+        sides = ([b for b, w in zip(blocks, weak, strict=True) if w == k] for k in (False, True))
+        sums = [iter(sum_together(axes, *side)) for side in sides]
+        return [next(sums[each]) for each in weak]
     orders = [_flat_order(block.shape) for block in blocks]
     turned = [block.transpose(order) for block, order in zip(blocks, orders, strict=True)]
     summed = jax.lax.psum(jnp.concatenate([each.ravel() for each in turned]), axes)

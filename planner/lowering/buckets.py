@@ -22,6 +22,9 @@ class Turn(NamedTuple):
 
     op: int
     transfers: tuple[Transfer, ...] = ()
+    due: tuple[int, ...] = ()
+    """Slots in buckets that must be computed first. XLA would leave them until they are sent, and
+    keep what they are summed from in memory."""
 
 
 @dataclass(eq=False)
@@ -46,6 +49,8 @@ class Queue:
         self.waiting: list[Turn] = []
         self.waits: dict[int, frozenset[_Bucket]] = {}
         """By slot that is not filled yet."""
+        self.fresh: list[Transfer] = []
+        """What has been put in buckets since the last product."""
         self.urgent: set[_Bucket] = set()
         """The buckets that are full, or that keep large arrays waiting in memory."""
 
@@ -56,10 +61,17 @@ class Queue:
             if self.unsent and not self.can_wait(index):
                 while needed := self.urgent | self.needs(Turn(index)):
                     self.send(needed)
-            self.take(Turn(index))
+            self.take(Turn(index, due=self.due(index)))
         while self.unsent:
             self.send(set(self.unsent))
         return self.done
+
+    def due(self, index: int) -> tuple[int, ...]:
+        """A barrier before a product is free, unless the product would have fused its operands."""
+        if not self.rules[index].flops or self.schedule.structure.lives.fusion.into_matmuls:
+            return ()
+        fresh, self.fresh = self.fresh, []
+        return tuple(each.source for each in fresh if each.target in self.waits)
 
     def take(self, turn: Turn) -> None:
         reads, writes = self.slots(turn)
@@ -82,6 +94,7 @@ class Queue:
             bucket = self.open[key] = _Bucket()
             self.unsent.append(bucket)
         bucket.members.append(turn)
+        self.fresh += turn.transfers
         bucket.nbytes += step.nbytes
         return bucket
 
@@ -122,8 +135,8 @@ class Queue:
 
     def slots(self, turn: Turn) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Those that it reads, and those that it fills."""
-        for transfer in turn.transfers:
-            return (transfer.source,), (transfer.target,)
+        if turn.transfers:
+            return (turn.transfers[0].source,), (turn.transfers[0].target,)
         action = self.schedule.actions[turn.op]
         tied = self.tie.slots if self.tie and self.tie.op == turn.op else ()
         return action.operands + tied, action.results

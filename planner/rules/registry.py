@@ -104,6 +104,8 @@ class RuleBook:
             key = (op.eqn.primitive, operands, results, tuple(op.eqn.params.items()))
         else:
             inner = graph.ports[op.port].type if op.port >= 0 else results[0]
+            if op.port >= 0 and graph.ports[op.port].by_trip:
+                inner = inner._replace(shape=inner.shape[1:])
             key = (op.role, operands, results, inner)
         try:
             found = self._known.get(key)

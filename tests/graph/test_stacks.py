@@ -83,3 +83,33 @@ def test_the_compiler_holds_one_cache_where_jit_holds_two():
     assert by_jit.memory_analysis().temp_size_in_bytes >= nbytes
     assert plan.compile().memory_analysis().temp_size_in_bytes < nbytes / 4
     assert nbytes < plan.peak_bytes < 1.3 * nbytes
+
+
+def zero_the_first(rows):
+    def body(_, row):
+        row = lax.dynamic_update_slice(row, jnp.zeros(1), (0,))
+        return None, (row, row.sum())
+
+    return lax.scan(body, None, rows)[1]
+
+
+def test_under_the_users_explicit_mesh():
+    with jax.set_mesh(mesh := mesh_of(8, explicit=True)):
+        check(zero_the_first, jnp.ones((4, 16)), mesh=mesh)
+
+
+def test_a_loop_so_small_that_the_cpu_makes_one_kernel_of_it():
+    def step(caches, x, at):
+        def layer(x, cache):
+            cache = lax.dynamic_update_slice(cache, x, (0, at))
+            return jnp.tanh(x + cache.sum(1, keepdims=True)), cache
+
+        return lax.scan(layer, x, caches)
+
+    check(step, array(4, 8, 16), array(8, 1), np.int32(3), profile=None)
+
+
+def test_a_batch_that_is_scanned_over_is_moved_once_and_not_on_every_trip():
+    step = planner.search(zero_the_first, mesh_of(8), constraints=[planner.DataParallel("rows")])
+    plan = step.plan(shaped(512, 1024))
+    assert [each.trips for each in plan.collectives if each.kind == "all_to_all"] == [1]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import planner
-from planner.backend.compiled import read_collectives
+from planner.backend.compiled import read_collectives, read_peak
 from tests.helpers import array, assert_compiled_as_predicted, at_random, check, mesh_of, shaped
 from tests.lowering.programs import random_program
 
@@ -60,6 +60,32 @@ def test_element_types_are_not_mixed():
         return x.sum(0), (x > 0).sum(0), (x * x).sum(0), (x > 1).sum(0), (x > 2).sum(0)
 
     assert summed(step, BATCH) == [2 * 4 * WIDTH, 3 * 4 * WIDTH]
+
+
+def test_weak_types_stay():
+    def step(x):
+        return jnp.where(x > 0, 1.0, 0.0).T @ jnp.where(x > 1, 1.0, 0.0), x.sum(0)
+
+    results = planner.search(step, mesh_of(8), constraints=SPLIT)(BATCH)
+    assert [jax.typeof(each).weak_type for each in results] == [True, False]
+
+
+def test_sums_that_wait_in_a_bucket_do_not_keep_their_terms_in_memory():
+    def step(weights, biases, x):
+        def loss(weights, biases):
+            y = x
+            for weight, bias in zip(weights, biases, strict=True):
+                y = jnp.tanh(y @ weight + bias)
+            return jnp.mean(y**2)
+
+        return jax.grad(loss, (0, 1))(weights, biases)
+
+    def peak(**options):
+        args = [shaped(WIDTH, WIDTH)] * LAYERS, [shaped(WIDTH)] * LAYERS, shaped(2**16, WIDTH)
+        planned = planner.search(step, mesh_of(8), constraints=SPLIT, **options)
+        return read_peak(planned.plan(*args).compile())
+
+    assert peak() < 1.03 * peak(disable=["collective_combining"])
 
 
 def test_filters_come_back_in_their_own_order():
