@@ -11,6 +11,9 @@ _ROWS_A_LOOKUP, _MOST_ROWS = 128, 2**20
 """A block of a table with more rows than either is read as it lies, and not padded first."""
 _SUBLANES = 8
 """The rows of a tile."""
+_STRIPS = 2.0
+"""Images in strips are copied, with halos and in other orders. Four nets took 1.3 to 2.5 times as
+much as without."""
 
 
 class Scratch(NamedTuple):
@@ -88,17 +91,29 @@ def _caches(graph: Graph) -> list[int]:
 def image_padding(graph: Graph, lanes: int, devices: int) -> list[float]:
     """By value: its size in tiles over its own, if it is shaped like a convolution's result.
 
-    A tile spans images and features, whichever way round wastes less. The images are taken to be
-    shared among all devices, and a few are cut into strips that fill a tile's rows.
+    A tile spans images and features, whichever way round wastes less.
     """
-    factors: dict[tuple[int, ...], float] = {}
+    factors = {}
+    for shape, (images, features) in _images(graph, lanes, devices).items():
+        sides = max(images, _SUBLANES), max(features, _SUBLANES)
+        tiles = (math.ceil(a / lanes) * math.ceil(b / _SUBLANES) for a, b in (sides, sides[::-1]))
+        padding = min(tiles) * lanes * _SUBLANES / math.prod(sides)
+        factors[shape] = padding * (_STRIPS if images < _SUBLANES else 1.0)
+    return [factors.get(kind.shape, 1.0) for kind in graph.types]
+
+
+def cuts_strips(graph: Graph, lanes: int, devices: int) -> bool:
+    """Whether there are too few images to fill a tile's rows, so that they are cut into strips."""
+    return any(images < _SUBLANES for images, _ in _images(graph, lanes, devices).values())
+
+
+def _images(graph: Graph, lanes: int, devices: int) -> dict[tuple[int, ...], tuple[float, int]]:
+    """By the shape of a result: its images on a device if all share them, and its features."""
+    found = {}
     for op in graph.ops if lanes > 1 else ():
         if op.primitive == "conv_general_dilated" and op.phase is not Phase.BACKWARD:
             shape = graph.types[op.results[0]].shape
-            batch, features = (shape[d] for d in op.eqn.params["dimension_numbers"].out_spec[:2])
-            sides = max(batch / devices, _SUBLANES), max(features, _SUBLANES)
-            tiles = min(
-                math.ceil(a / lanes) * math.ceil(b / _SUBLANES) for a, b in (sides, sides[::-1])
-            )
-            factors[shape] = tiles * lanes * _SUBLANES / math.prod(sides)
-    return [factors.get(kind.shape, 1.0) for kind in graph.types]
+            batch, features, *sides = op.eqn.params["dimension_numbers"].out_spec
+            if len(sides) > 1:
+                found[shape] = shape[batch] / devices, shape[features]
+    return found

@@ -1,6 +1,7 @@
 """Replays a schedule, with sharding constraints on its layouts and the steps between them."""
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -68,7 +69,7 @@ class Annotated:
 
     @cached_property
     def implied(self) -> set[int]:
-        return implied_slots(self.schedule)
+        return implied_slots(self.schedule, math.prod(self.sizes.values()))
 
     @cached_property
     def tie(self) -> Tie | None:
@@ -119,7 +120,7 @@ class _Replay:
                     if (tie := self.annotated.tie) and tie.op == index:
                         self.barrier(tie.slots)
                     if due:
-                        self.barrier([*dict.fromkeys(filter(self.is_late, action.operands)), *due])
+                        self.hurry(due, action)
                     results = self.operation(index, op, action)
                     self.arrays.update(zip(action.results, results, strict=True))
                     self.note_latest(index, action)
@@ -204,6 +205,15 @@ class _Replay:
         arrays = jax.lax.optimization_barrier([self.read(slot) for slot in slots])
         for slot, array in zip(slots, arrays, strict=True):
             self.arrays[slot] = self.constrained(array, slot)
+
+    def hurry(self, slots: Sequence[int], action: Action) -> None:
+        """Has `slots` computed before an operation's newest operand. An older one might have been
+        computed again rather than stored, which a barrier would prevent."""
+        if late := list(filter(self.is_late, action.operands)):
+            newest = max(
+                late, key=lambda slot: self.graph.producers[self.schedule.slots[slot].value]
+            )
+            self.barrier(list(dict.fromkeys([newest, *slots])))
 
     def source(self, op: Op, slot: int) -> Any:
         array, crossing = self.given[op.port], self.graph.ports[op.port].crossing

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from planner.formulation.schedule import Schedule, Transfer
 from planner.graph.ir import Role
-from planner.hardware.collectives import ALL_REDUCE
+from planner.hardware.collectives import ALL_REDUCE, REDUCE_SCATTER
 from planner.hardware.costs import CostModel
 from planner.layouts.layout import Sizes
 from planner.lowering.order import Tie
@@ -23,8 +23,8 @@ class Turn(NamedTuple):
     op: int
     transfers: tuple[Transfer, ...] = ()
     due: tuple[int, ...] = ()
-    """Slots in buckets that must be computed first. XLA would leave them until they are sent, and
-    keep what they are summed from in memory."""
+    """Sums that must be computed first. While a bucket waits, XLA would put them off, and keep
+    what they are summed from in memory."""
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class Queue:
         self.waits: dict[int, frozenset[_Bucket]] = {}
         """By slot that is not filled yet."""
         self.fresh: list[Transfer] = []
-        """What has been put in buckets since the last product."""
+        """The sums that have been sent or put in buckets since the last product."""
         self.urgent: set[_Bucket] = set()
         """The buckets that are full, or that keep large arrays waiting in memory."""
 
@@ -71,7 +71,8 @@ class Queue:
         if not self.rules[index].flops or self.schedule.structure.lives.fusion.into_matmuls:
             return ()
         fresh, self.fresh = self.fresh, []
-        return tuple(each.source for each in fresh if each.target in self.waits)
+        slots = (each.source if each.target in self.waits else each.target for each in fresh)
+        return tuple(slots) if self.unsent else ()
 
     def take(self, turn: Turn) -> None:
         reads, writes = self.slots(turn)
@@ -80,7 +81,9 @@ class Queue:
             self.waits.update(dict.fromkeys(writes, needed))
             if any(self.nbytes(slot) > self.most_bytes for slot in (*reads, *writes)):
                 self.urgent |= needed
-        elif turn.transfers and self.is_small_sum(turn.transfers[0]):
+            return
+        self.fresh += [t for t in turn.transfers if t.step.kind in (ALL_REDUCE, REDUCE_SCATTER)]
+        if turn.transfers and self.is_small_sum(turn.transfers[0]):
             self.waits[writes[0]] = frozenset({self.put(turn)})
         else:
             self.done.append(turn)
@@ -94,7 +97,6 @@ class Queue:
             bucket = self.open[key] = _Bucket()
             self.unsent.append(bucket)
         bucket.members.append(turn)
-        self.fresh += turn.transfers
         bucket.nbytes += step.nbytes
         return bucket
 

@@ -5,6 +5,7 @@ With one on every result, a TPU moves up to twice the bytes for a group norm.
 """
 
 from planner.formulation.schedule import Action, Schedule
+from planner.formulation.scratch import cuts_strips
 from planner.graph.ir import Op, Role
 from planner.rules.elementwise import ARITHMETIC
 
@@ -19,8 +20,10 @@ _OPINIONATED = ("custom_partitioning", "device_put", "inspect_sharding", "shard_
 """They may have layouts of their own, which would spread to an operand that has none."""
 
 
-def implied_slots(schedule: Schedule) -> set[int]:
+def implied_slots(schedule: Schedule, devices: int) -> set[int]:
     graph, slots = schedule.structure.program.graph, schedule.slots
+    if cuts_strips(graph, schedule.structure.lives.fusion.lanes, devices):
+        return set()  # the strips would spread into the norms, at up to twice the traffic
     steps = list(zip(graph.ops, schedule.actions, strict=True))
     needed = {transfer.source for action in schedule.actions for transfer in action.transfers}
     # Slots with a reader that says nothing of their layout.
