@@ -41,7 +41,7 @@ from planner.api.target import resolve
 DEVICES = 8
 MESH = {"x": 2, "y": 4}
 OURS = "planner"
-ROUNDS = 5
+ROUNDS = 7
 PAIRS = 21
 FINALISTS = 2
 
@@ -112,15 +112,17 @@ def prepare(model: str, profile: str | None) -> tuple[Case, list[Program]]:
     return case, list(programs.values())
 
 
-def race(case: Case, programs: list[Program]) -> None:
-    """Times all in shuffled rounds, and then ours and the fastest hand layouts in pairs."""
+def time_all(programs: Sequence[Program]) -> None:
+    """In shuffled rounds over all the models, so that a machine's drift falls on each alike."""
     shuffler = random.Random(0)
-    for program in programs:
-        program.start(case)
     for _ in range(ROUNDS):
         for program in shuffler.sample(programs, len(programs)):
             program.run()  # as in a training loop, the step before was the same one
             program.seconds.append(program.run())
+
+
+def race(case: Case, programs: list[Program]) -> None:
+    """Times ours and the fastest hand layouts in pairs."""
     ours, by_hand = programs[0], [each for each in programs if each.predicted is None]
     fastest = sorted(by_hand, key=lambda each: statistics.median(each.seconds))[:FINALISTS]
     plain = [Program(f"{e.name}, no options", e.lowered.compile(), e.in_shardings) for e in fastest]
@@ -183,8 +185,12 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
     prepared = {model: prepare(model, arguments.profile) for model in arguments.models}
+    for case, programs in prepared.values():
+        for program in programs:
+            program.start(case)
     rows = []
     start, before = time.perf_counter(), os.times()
+    time_all([program for _, programs in prepared.values() for program in programs])
     for model, (case, programs) in prepared.items():
         race(case, programs)
         rows += rows_of(model, programs)

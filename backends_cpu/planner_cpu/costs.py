@@ -15,16 +15,16 @@ SLOWDOWNS = ("matmul_slowdown", "memory_slowdown", "collective_slowdown")
 # Operations that XLA does not vectorize, or whose operands it first transposes. These are round
 # figures for one core, from `python -m benchmarks.cpu_elements`.
 _NANOSECONDS = {
-    **dict.fromkeys(("argmax", "argmin"), 7.0),
-    **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), 6.0),
+    **dict.fromkeys(("argmax", "argmin"), 6.0),
+    **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), 5.0),
     **dict.fromkeys(("erf", "exp", "log", "log1p", "logistic", "rsqrt", "sqrt", "tanh"), 0.5),
-    "conv_general_dilated": 10.0,
+    "conv_general_dilated": 6.0,
     "erf_inv": 3.0,
-    "pow": 10.0,
-    "random_bits": 5.0,
-    "select_and_scatter_add": 15.0,
-    "sort": 150.0,
-    "top_k": 3.0,
+    "pow": 8.0,
+    "random_bits": 4.0,
+    "select_and_scatter_add": 14.0,
+    "sort": 120.0,
+    "top_k": 2.5,
 }
 
 
