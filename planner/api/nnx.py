@@ -26,8 +26,11 @@ def nnx_search(fn: Callable[..., Any], mesh: Any, **options: Any) -> Planned:
 def _nnx() -> Any:
     try:
         from flax import nnx
-    except ImportError:
-        raise PlannerError("nnx_search needs Flax. Install it with `pip install flax`.") from None
+    except ImportError as error:
+        raise PlannerError(
+            f"nnx_search needs Flax, which did not load ({error}). Install it with "
+            f"`pip install flax`, in a version that supports jax {jax.__version__}."
+        ) from None
     return nnx
 
 

@@ -47,7 +47,7 @@ _UNSPLIT = {
         "addupdate empty_ref free_ref freeze get new_ref swap"
     ),
     "it only runs inside a shard_map, whose body is the user's own": (
-        "all_gather all_to_all axis_index pmax pmin ppermute psum ragged_all_to_all"
+        "all_gather all_to_all axis_index pmax pmin ppermute psum psum_invariant ragged_all_to_all"
     ),
     "it is gone once differentiation is over": "custom_lin",
 }
