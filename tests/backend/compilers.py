@@ -9,6 +9,12 @@ from planner.api.target import resolve
 from planner_tpu.compiler import OFFLINE
 
 IN_CI = os.environ.get("CI", "").lower() in ("1", "true")
+UNOBTAINABLE = os.environ.get("UNOBTAINABLE_COMPILERS", "").split()
+"""The backends whose compiler the package index does not offer, as `.ci/run` found."""
+
+
+def must_compile(backend: str) -> bool:
+    return IN_CI and backend not in UNOBTAINABLE
 
 
 def go_offline():
@@ -17,10 +23,11 @@ def go_offline():
 
 
 def require(cluster: Cluster) -> Cluster:
-    """Skips the test if the cluster's compiler is not installed. In CI, fails it."""
+    """Skips the test if the cluster's compiler is not installed. Fails it if it should be."""
     go_offline()
+    target = resolve(cluster)
     try:
-        resolve(cluster).device_mesh()
+        target.device_mesh()
     except PlannerError as error:
-        (pytest.fail if IN_CI else pytest.skip)(str(error))
+        (pytest.fail if must_compile(target.backend.name) else pytest.skip)(str(error))
     return cluster

@@ -7,8 +7,19 @@ from planner_tpu import compiler
 from tests.backend import compilers
 
 
-@pytest.mark.parametrize(("in_ci", "outcome"), [(False, pytest.skip), (True, pytest.fail)])
-def test_a_missing_compiler_skips_with_a_reason_except_in_ci(in_ci, outcome, monkeypatch):
+@pytest.mark.parametrize(
+    ("in_ci", "unobtainable", "outcome"),
+    [
+        (False, [], pytest.skip),
+        (True, [], pytest.fail),
+        (True, ["cuda"], pytest.fail),
+        (True, ["tpu"], pytest.skip),
+    ],
+)
+def test_a_missing_compiler_skips_with_a_reason_unless_ci_could_install_it(
+    in_ci, unobtainable, outcome, monkeypatch
+):
+    monkeypatch.setattr(compilers, "UNOBTAINABLE", unobtainable)
     monkeypatch.setattr(os, "environ", {"TPU_SKIP_MDS_QUERY": "0"})
     monkeypatch.setattr(compiler, "_has_libtpu", lambda: False)
     monkeypatch.setattr(compilers, "IN_CI", in_ci)

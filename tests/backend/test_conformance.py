@@ -25,7 +25,7 @@ class TestCuda(BackendSuite):
             for name in ("a100-sxm", "h200-sxm", "b200-sxm", "gb200", "l40s")
         ),
     )
-    must_compile = compilers.IN_CI
+    must_compile = compilers.must_compile(backend)
 
 
 @pytest.mark.slow
@@ -38,7 +38,7 @@ class TestTpu(BackendSuite):
         {"profile": "tpu-v6e", "topology": "4x4"},
         {"profile": "tpu7x", "topology": "2x2x1"},
     )
-    must_compile = compilers.IN_CI
+    must_compile = compilers.must_compile(backend)
 
     def setup_method(self):
         compilers.go_offline()
