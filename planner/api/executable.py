@@ -15,6 +15,7 @@ from planner.api.signature import Abstract, Signature
 from planner.api.target import Target
 from planner.api.tracing import Traced, auto_view, sharding_on, stand_in, under
 from planner.lowering.annotate import Annotated
+from planner.lowering.arrays import with_weak_type_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +73,8 @@ class Executable:
             # The user's strict modes have had their say. The rules' own code is not strict.
             with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
                 results = self.annotated(*jax.tree.leaves((args, kwargs)))
-            return as_result(results)
+            pairs = zip(results, self.traced.jaxpr.out_avals, strict=True)
+            return as_result([with_weak_type_of(aval, array) for array, aval in pairs])
 
         planned.__name__ = self.name
         outs = self.out_shardings(auto_view(mesh) if self.gives_auto_results else mesh)

@@ -35,6 +35,14 @@ def constrain(array: Any, kind: Type, layout: Layout) -> Any:
     return jax.lax.with_sharding_constraint(array, held_spec(layout))
 
 
+def with_weak_type_of(aval: Any, array: Any) -> Any:
+    """`array`, made weakly typed again if it was traced so. Some collectives drop a weak type."""
+    if not getattr(aval, "weak_type", False) or jax.typeof(array).weak_type:
+        return array
+    convert = jax.lax.convert_element_type_p
+    return convert.bind(array, new_dtype=aval.dtype, weak_type=True, sharding=None)
+
+
 def keep_row_major(array: Any) -> Any:
     """Stops the order in memory that a consumer would like from spreading to the producer."""
     on_device = jax.typeof(array).memory_space is jax.memory.Space.Device
@@ -88,11 +96,6 @@ def take_step(array: Any, kind: Type, source: Layout, step: Step, costs: CostMod
 
 def sum_together(axes: Axes, *blocks: Any) -> list[Any]:
     """All-reduces blocks of one type in one collective."""
-    weak = [jax.typeof(block).weak_type for block in blocks]
-    if len(set(weak)) > 1:  # joined with the others, they would lose their weak types
-        sides = ([b for b, w in zip(blocks, weak, strict=True) if w == k] for k in (False, True))
-        sums = [iter(sum_together(axes, *side)) for side in sides]
-        return [next(sums[each]) for each in weak]
     orders = [_flat_order(block.shape) for block in blocks]
     turned = [block.transpose(order) for block, order in zip(blocks, orders, strict=True)]
     summed = jax.lax.psum(jnp.concatenate([each.ravel() for each in turned]), axes)

@@ -70,6 +70,14 @@ def test_weak_types_stay():
     assert [jax.typeof(each).weak_type for each in results] == [True, False]
 
 
+def test_a_weak_type_outlasts_an_all_to_all():
+    layouts = {"in_shardings": jax.P("x"), "out_shardings": jax.P(None, "x")}
+    step = planner.search(lambda x: x, mesh_of(8), **layouts)
+    weak = jnp.where(BATCH > 0, 1.0, 0.0)
+    assert [each.kind for each in step.plan(weak).collectives] == ["all_to_all"]
+    assert jax.typeof(step(weak)).weak_type
+
+
 def test_sums_that_wait_in_a_bucket_do_not_keep_their_terms_in_memory():
     def step(weights, biases, x):
         def loss(weights, biases):
