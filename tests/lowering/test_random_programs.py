@@ -30,3 +30,12 @@ def test_the_best_plan(seed):
 def test_any_plan(seed):
     with at_random(seed):
         run(1000 + seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:12])
+def test_any_plan_that_is_lowered_for_tpus(seed):
+    """TPU modules spell their collectives in their own way, and only CPU devices can run them."""
+    fn, args = random_program(4000 + seed)
+    mesh = mesh_of(*random.Random(seed).choice([(8,), (2, 4), (2, 2, 2)]))
+    with at_random(seed):
+        check(fn, *args, mesh=mesh, profile="tpu-v5e", tolerance=1e-3)
