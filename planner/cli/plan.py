@@ -68,12 +68,14 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.showwarning = _show_warning
         plan = _plan(arguments)
-    if not arguments.json:
-        print(plan, *[plan.explain()] if arguments.explain else [], sep="\n", flush=True)
-    if arguments.output:
-        plan.save(arguments.output)
-    if arguments.report:
-        plan.report(arguments.report)
+    try:
+        if not arguments.json:
+            print(plan, *[plan.explain()] if arguments.explain else [], sep="\n", flush=True)
+    finally:  # also when the output goes to `head`, which stops reading
+        if arguments.output:
+            plan.save(arguments.output)
+        if arguments.report:
+            plan.report(arguments.report)
     found = None
     if arguments.verify:
         with user_code.reported("Compiling the plan"):

@@ -1,6 +1,8 @@
 """`planner search`."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
 
@@ -76,6 +78,15 @@ def test_prints_saves_and_reports(search, tmp_path):
     plan = planner.load("plan.json", train, cluster).plan(*arguments())
     assert output.startswith(f"{plan}\nCostliest collectives") and "of 2 MiB" in output
     assert "Plan for train" in (tmp_path / "plan.html").read_text()
+
+
+def test_the_files_are_written_although_the_reader_of_a_pipe_has_gone(search, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        status, _, error = search(f"my_model:flat {TPU} -o plan.json --report plan.html")
+    assert (status, error) == (1, "")
+    assert (tmp_path / "plan.json").exists() and (tmp_path / "plan.html").exists()
 
 
 def test_the_arguments_need_not_be_in_a_tuple(search):
