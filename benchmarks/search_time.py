@@ -96,6 +96,10 @@ def measure(
         problem, solution = calls[-1]
         rival = solve_with_alpa(problem)
         figures |= {"cost": solution.cost, "alpa": [rival.seconds, rival.cost, rival.solver]}
+        if solution.cost > rival.cost * (1 + 1e-6):  # the search stopped at its tolerance
+            start = time.perf_counter()
+            cost = solver.solve(problem, time_limit=time_limit).cost
+            figures["exact"] = [time.perf_counter() - start, cost]
     return figures
 
 
@@ -193,6 +197,9 @@ def alpa() -> None:
             f"  our solver {found['solving']:.2f} s; Alpa's form through {name} {seconds:.1f} s, "
             f"{seconds / found['solving']:.0f}x; our cost / its cost {found['cost'] / cost:.5f}"
         )
+        if "exact" in found:
+            ours, least = found["exact"]
+            print(f"  with no tolerance {ours:.2f} s, {seconds / ours:.0f}x; {least / cost:.5f}")
 
 
 WORK = {
