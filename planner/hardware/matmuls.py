@@ -50,6 +50,16 @@ class Arithmetic(NamedTuple):
         return self._replace(dtype=real) if real else None
 
 
+class Attention(NamedTuple):
+    """What decides the rate of a fused attention kernel."""
+
+    backward: bool
+    width: int
+    """The length of one head's queries and keys."""
+    keys: float
+    """How many keys a query sees, on average."""
+
+
 def arithmetic_of(
     primitive: str, operands: Sequence[Any], result: Any, precision: Any
 ) -> Arithmetic:

@@ -18,6 +18,7 @@ import jax
 
 from planner.graph.ir import Graph, Op, Type
 from planner.graph.known import Frame
+from planner.hardware.matmuls import Attention
 
 Dim = tuple[int, ...]
 """The factors of one dimension, by number."""
@@ -64,6 +65,9 @@ class Kernel(NamedTuple):
     """The bytes that it holds while it runs, beside those."""
     dtype: Any = None
     """The type that it multiplies in, if not its first operand's."""
+    attention: Attention | None = None
+    """Set for fused attention, which runs at a rate of its own. The rule's FLOPs are then those of
+    the scores that are not masked: two products in the forward pass, and five in the backward."""
 
 
 @dataclass(frozen=True, eq=False)
