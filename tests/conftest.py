@@ -3,7 +3,8 @@ import os
 import sys
 from unittest import mock
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+# tests/gpu runs with `PLANNER_TEST_PLATFORMS=cuda,cpu`.
+os.environ["JAX_PLATFORMS"] = os.environ.get("PLANNER_TEST_PLATFORMS", "cpu")
 
 import jax
 import pytest
