@@ -66,7 +66,7 @@ def matmuls() -> Iterator[Kernel]:
 
 
 def attentions() -> Iterator[Kernel]:
-    """`m` is the length, `n` the heads, and `k` their width. A gradient includes the forward pass."""
+    """`m` is the length, `n` the heads, and `k` their width. A gradient runs both passes."""
     cases = [(n, width, True) for n in (512, 1024, 2048, 4096, 8192, 32_768) for width in (64, 128)]
     for length, width, causal in [*cases, (2048, 128, False), (8192, 128, False)]:
 

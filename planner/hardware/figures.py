@@ -7,14 +7,17 @@ from typing import Any
 from planner.hardware.profile import Profile
 from planner.hardware.provenance import MEASURED, Accuracy, Provenance
 
-_OWN = ("memory_bytes", "memory_bandwidth", "matmul_latency")
+_OWN = (
+    *("memory_bytes", "memory_bandwidth", "matmul_latency"),
+    *("peak_flops", "step_error", "host_bandwidth"),
+)
 _OF_LINK = ("latency", "bandwidth")
 _READ = "Read from the devices."
 
 
 def of(profile: Profile) -> dict[str, float]:
     """Every figure of the profile, by name."""
-    found = {name: getattr(profile, name) for name in _OWN}
+    found = {name: value for name in _OWN if (value := getattr(profile, name)) is not None}
     found |= {f"flops.{dtype}": rate for dtype, rate in profile.flops.items()}
     for table, links in (("links", profile.links), ("axes", profile.axes.values())):
         found |= {f"{table}.{k.name}.{name}": getattr(k, name) for k in links for name in _OF_LINK}

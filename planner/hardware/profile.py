@@ -74,6 +74,13 @@ class Profile(fields.Table):
     """Collectives' seconds by size, as fitted to timings. They correct the backend's model."""
     provenance: tuple[Provenance, ...] = field(default=(), repr=False)
     """Where each figure came from."""
+    peak_flops: Annotated[float, fields.number_of("FLOP/s")] | None = None
+    """What its maker specifies for one device, on dense bfloat16. Only reports use it."""
+    step_error: Annotated[float, fields.number_of("parts of a step")] | None = None
+    """Four in five timed steps were predicted within this relative error, each by a fit that left
+    its model out."""
+    host_bandwidth: fields.Bandwidth | None = None
+    """Between a device and its host's memory, in each direction."""
 
     def __post_init__(self) -> None:
         for each in dataclasses.fields(Profile):
