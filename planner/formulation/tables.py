@@ -13,7 +13,7 @@ from planner.backend.fusion import Fusion, Scratch
 from planner.formulation.nodes import NodeMember
 from planner.formulation.space import Charge, Size
 from planner.graph.ir import Type
-from planner.rules.factors import Assignment, OpShardingRule, Split
+from planner.rules.factors import Assignment, Split
 from planner.sharding.caching import cached_method
 from planner.sharding.candidates import Domain, candidates
 from planner.sharding.routes import Column, Router
@@ -37,13 +37,7 @@ class TaskCosts(NamedTuple):
     seconds: Costs
     """With the collectives inside the operation. Infinite where the split cannot be done."""
     result_bytes: Costs
-    """To break ties. They count for more where a halo is cut from a minor dimension, in pieces."""
-
-
-def _sliding_dims(rule: OpShardingRule) -> set[tuple[int, int]]:
-    """Each factor that has halos, with the number of its dimension."""
-    dims = (each for array in rule.operands[:1] + rule.results for each in enumerate(array))
-    return {(dim[0], d) for d, dim in dims if dim and dim[0] in rule.sliding and not rule.flops}
+    """To break ties."""
 
 
 class Tables:
@@ -108,8 +102,6 @@ class Tables:
             seconds += [self._inside(task, member.own(each)) for each in choices.assignments]
         for kind, view in zip(task.results, member.results, strict=True):
             held += self.column(choices, view).nbytes(kind)
-        for factor, d in _sliding_dims(task.rule) if choices.assignments else ():
-            held += held * d * (choices.cuts[:, member.factors[factor]] > 1)
         return TaskCosts(seconds, held)
 
     def _inside(self, task: Task, assignment: Assignment) -> float:

@@ -32,7 +32,7 @@ from planner.rules.factors import (
     Work,
     joined,
 )
-from planner.rules.halos import Blocks, Reach, Slide, halo_exchanges
+from planner.rules.halos import Blocks, Reach, Slide, halo_exchanges, padded
 from planner.rules.sums import add_terms
 
 _SHORT = 8
@@ -235,13 +235,15 @@ def concatenate(call: Call) -> OpShardingRule:
     return _rule(factors, operands, [tuple(dims)], (along,), local=local, exchanges=exchanges)
 
 
-def _rolled(array: Any, *, axis: int, rows: int) -> Any:
-    return jnp.roll(array, rows, axis)
+def _rolled(array: Any, *, axis: int, rows: int, wraps: bool) -> Any:
+    return jnp.roll(array, rows, axis) if wraps else padded(array, axis, (rows, -rows, 0))
 
 
 roll_p = Primitive("roll")
 """Moves an array's last `rows` to its front. JAX has no such primitive: `transforms/rolls.py` puts
-this in the place of two slices and a concatenation, which would each need a collective."""
+this in the place of two slices and a concatenation, which would each need a collective.
+
+Unless it `wraps`, the rows that leave are lost and zeros come in, and `rows` may be negative."""
 roll_p.def_impl(_rolled)
 roll_p.def_abstract_eval(lambda array, **_: array)
 mlir.register_lowering(roll_p, mlir.lower_fun(_rolled, multiple_results=False))
@@ -250,13 +252,15 @@ mlir.register_lowering(roll_p, mlir.lower_fun(_rolled, multiple_results=False))
 def roll(call: Call) -> OpShardingRule:
     """Split evenly, the devices form a ring. Otherwise the two parts are fetched apart."""
     factors, (array,), axis = Factors(call), call.operands, call.params["axis"]
-    length, rows = array.shape[axis], call.params["rows"]
+    length, rows, wraps = array.shape[axis], call.params["rows"], call.params["wraps"]
     slides = dtypes.has_halos(array.dtype) and length < 2**31
     dims = factors.each(array.shape, () if slides else [axis])
 
     def reaches(split: Split) -> list[Reach]:
         count = split.count(dims[axis])
         size, (near, far) = -(-length // count), sorted((rows, rows - length), key=abs)
+        if not wraps:
+            return [Reach(length, np.arange(count) * size - rows, size)] * (count > 1)
         if length % count == 0:
             return [Reach(length, np.arange(count) * size - near, size, cyclic=True)] * (count > 1)
         return [Reach(length, np.arange(count) * size - each, size) for each in (near, far)]
@@ -269,7 +273,7 @@ def roll(call: Call) -> OpShardingRule:
         return [each for found in halos for each in found or ()]
 
     def local(split: Split, bind: Bind, block: Any) -> list[Any]:
-        found = None
+        found = None if wraps else 0
         for reach in reaches(split):
             found = reach.fetch(block, axis, split, dims[axis], found)
         return [found]

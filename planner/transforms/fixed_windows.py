@@ -1,11 +1,12 @@
-"""Spells a window at a constant place, as in `u.at[1:-1].set(...)`, so that it can be split.
+"""Spells a window at a constant place, as in `u.at[1:-1:2].set(...)`, so that it can be split.
 
-JAX traces it as a scatter or a dynamic slice, whose start could be anywhere, so the window could
-not be split along with its array. A large one becomes a pad or a slice, which can be, for a halo. A
-small scatter becomes an update in place, of which each device writes what falls to it.
+JAX traces it as a scatter, a gather or a dynamic slice, whose indices could be anywhere, so the
+window could not be split along with its array. A large one becomes a pad or a slice, which can be,
+for a halo. A small scatter becomes an update in place, where each device writes what falls to it.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,21 +15,27 @@ import numpy as np
 from jax import lax
 
 from planner.graph.edit import Replacement, replace_ops
-from planner.graph.ir import EdgeKind, Graph, Op
+from planner.graph.ir import Graph, Op
 from planner.graph.known import Frame
 from planner.rules.dtypes import can_pad
+from planner.transforms.aligned_updates import aligned_update
+from planner.transforms.constant_indices import Window, find_window
 
-_UPDATES: dict[str, Callable[[Any, Any], Any]] = {
+_Combine = Callable[[Any, Any], Any]
+_UPDATES: dict[str, _Combine] = {
     "dynamic_update_slice": lambda old, new: new,
     "scatter": lambda old, new: new,
     "scatter-add": jnp.add,
     "scatter-sub": lax.sub,
     "scatter-mul": jnp.multiply,
+    "scatter-min": lax.min,
+    "scatter-max": lax.max,
 }
+_READS = ("dynamic_slice", "gather")
 _LARGE = 4
-"""A window that is more than this many times smaller is better written in place."""
-_MOST_STEPS = 32
-"""A constant that takes more operations than this to compute is not worth looking for."""
+"""A window whose extent is more than this many times smaller is better written in place."""
+_SPARSEST = 16
+"""So is one that has fewer than one in this many of the elements within its extent."""
 
 
 def fix_windows(graph: Graph) -> Graph:
@@ -37,79 +44,63 @@ def fix_windows(graph: Graph) -> Graph:
 
 
 def _rewritten(frame: Frame, op: Op) -> Replacement | None:
-    if op.primitive not in _UPDATES and op.primitive != "dynamic_slice":
+    if op.primitive not in _UPDATES and op.primitive not in _READS:
         return None
-    types, is_scatter = frame.graph.types, op.primitive.startswith("scatter")
-    array, update = types[op.operands[0]], 1 + is_scatter
-    window = types[op.results[0] if op.primitive == "dynamic_slice" else op.operands[update]]
-    is_large = array.size <= _LARGE * window.size
-    is_part = 0 < window.size < array.size and len(window.shape) == len(array.shape)
+    graph, is_scatter = frame.graph, op.primitive.startswith("scatter")
+    value = op.results[0] if op.primitive in _READS else op.operands[1 + is_scatter]
+    array, part = graph.types[op.operands[0]], graph.types[value]
     applies = op.primitive == "scatter" and op.eqn.params["update_jaxpr"] is not None  # `.apply`
-    if applies or not (is_part and can_pad(array) and (is_large or is_scatter)):
+    if applies or not (0 < part.size < array.size and can_pad(array)):
         return None
-    if is_scatter:
-        numbers = op.eqn.params["dimension_numbers"]
-        is_one_window = len(numbers.update_window_dims) == len(array.shape)
-        row = _constant(frame, op.operands[1]) if is_one_window else None
-        if row is None:
-            return None
-        given = dict(zip(numbers.scatter_dims_to_operand_dims, row.tolist(), strict=True))
-        starts = [given.get(d, 0) for d in range(len(array.shape))]
-    else:
-        indices = [_constant(frame, value) for value in op.operands[-len(array.shape) :]]
-        starts = [-1 if each is None else int(each) for each in indices]
-    ends = [start + size for start, size in zip(starts, window.shape, strict=True)]
-    if min(starts) < 0 or any(end > size for end, size in zip(ends, array.shape, strict=True)):
+    numbers = op.eqn.params.get("dimension_numbers")
+    is_one_window = is_scatter and len(numbers.update_window_dims) == len(array.shape) == len(
+        part.shape
+    )
+    if array.size > _LARGE * _SPARSEST * part.size and not is_one_window:
         return None
-    if op.primitive == "dynamic_slice":
-        return partial(lax.slice, start_indices=starts, limit_indices=ends), op.operands[:1]
-    spelled = _padded if is_large else _in_place
-    return partial(spelled, _UPDATES[op.primitive], starts, ends), [
-        op.operands[0],
-        op.operands[update],
-    ]
+    if (window := find_window(frame, op, part.shape)) is None:
+        return None
+    extent = math.prod(rows.stop - rows.start for rows in window)
+    is_large = array.size <= _LARGE * extent and extent <= _SPARSEST * part.size
+    if op.primitive in _READS:
+        return (partial(_read, window, part.shape), op.operands[:1]) if is_large else None
+    combine, operands = _UPDATES[op.primitive], [op.operands[0], value]
+    if not is_large:
+        return (partial(_in_place, combine, window), operands) if is_one_window else None
+    spread, inputs = aligned_update(graph, op, value, window) or (
+        partial(_padded, window, array.shape),
+        [value],
+    )
+
+    def write(old: Any, *arrays: Any) -> Any:
+        return _masked(window, combine(old, spread(*arrays)), old)
+
+    return write, [op.operands[0], *inputs]
 
 
-def _in_place(
-    combine: Callable[[Any, Any], Any],
-    starts: Sequence[int],
-    ends: Sequence[int],
-    old: Any,
-    new: Any,
-) -> Any:
-    new = combine(lax.slice(old, starts, ends), new)
+def _read(window: Window, shape: tuple[int, ...], array: Any) -> Any:
+    starts, ends, steps = zip(*((rows.start, rows.stop, rows.step) for rows in window), strict=True)
+    return lax.slice(array, starts, ends, steps).reshape(shape)
+
+
+def _in_place(combine: _Combine, window: Window, old: Any, new: Any) -> Any:
+    new, starts = combine(_read(window, new.shape, old), new), [rows.start for rows in window]
     return lax.dynamic_update_slice(old, new, starts, allow_negative_indices=False)
 
 
-def _padded(
-    combine: Callable[[Any, Any], Any],
-    starts: Sequence[int],
-    ends: Sequence[int],
-    old: Any,
-    new: Any,
-) -> Any:
-    sides = list(zip(starts, ends, old.shape, strict=True))
-    new = lax.pad(new, np.zeros((), new.dtype), [(a, size - b, 0) for a, b, size in sides])
-    new = combine(old, new)
-    for d, (start, end, size) in enumerate(sides):
-        if end - start < size:
-            rows = lax.iota(jnp.int32, size)
-            inside = lax.broadcast_in_dim((rows >= start) & (rows < end), old.shape, (d,))
-            new = lax.select(inside, new, old)
+def _padded(window: Window, shape: tuple[int, ...], part: Any) -> Any:
+    """An array of this shape with `part` in its window."""
+    config = [(r.start, size - r.stop, r.step - 1) for r, size in zip(window, shape, strict=True)]
+    return lax.pad(part.reshape(tuple(map(len, window))), np.zeros((), part.dtype), config)
+
+
+def _masked(window: Window, new: Any, old: Any) -> Any:
+    """`new` in the window, and `old` outside it."""
+    for d, (rows, size) in enumerate(zip(window, old.shape, strict=True)):
+        if len(rows) < size:
+            at = lax.iota(jnp.int32, size)
+            inside = (at >= rows.start) & (at < rows.stop)
+            if rows.step > 1:
+                inside &= lax.rem(at, np.int32(rows.step)) == rows.start % rows.step
+            new = lax.select(lax.broadcast_in_dim(inside, old.shape, (d,)), new, old)
     return new
-
-
-def _constant(frame: Frame, value: int) -> np.ndarray[Any, Any] | None:
-    """A value that is the same on every call, and in every trip of its loops."""
-    graph, pending = frame.graph, [value]
-    for _ in range(_MOST_STEPS):
-        if not pending:
-            return frame.known(value, last=False)
-        op = graph.maker(pending.pop())
-        if op and graph.edge_kind(op) is EdgeKind.SHARED:
-            pending.append(graph.at_edge(op.edge))
-        elif op and not op.primitive:
-            break
-        elif op:
-            pending += op.operands
-    return None

@@ -33,4 +33,5 @@ def _roll(graph: Graph, op: Op) -> Replacement | None:
     has_both = not any(graph.types[value].opaque for value in op.operands)
     if not has_both or (first, last) != (0, kind.shape[axis]):
         return None
-    return partial(roll_p.bind, axis=axis, rows=graph.types[op.operands[0]].shape[axis]), [array]
+    rows = graph.types[op.operands[0]].shape[axis]
+    return partial(roll_p.bind, axis=axis, rows=rows, wraps=True), [array]

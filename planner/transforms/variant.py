@@ -11,13 +11,18 @@ from planner.transforms.casts import hoist_casts
 from planner.transforms.checks import shrink_checks
 from planner.transforms.ffts import stage_ffts
 from planner.transforms.fixed_windows import fix_windows
+from planner.transforms.ghost_cells import drop_ghost_cells
 from planner.transforms.interleaving import interleave
 from planner.transforms.loops import stated_trips
 from planner.transforms.padded_convolutions import fold_pads
 from planner.transforms.partial_sums import build_program
 from planner.transforms.rolls import join_rolls
 from planner.transforms.scatters import fold_scatters
+from planner.transforms.sliced_products import trim_products
 from planner.transforms.stacks import update_in_place
+
+_WIDENINGS = (fix_windows, drop_ghost_cells, join_rolls, fold_pads, trim_products, shrink_checks)
+"""Each spells something so that it can be split, or split for fewer collectives."""
 
 
 class Variant(NamedTuple):
@@ -61,7 +66,7 @@ class Variant(NamedTuple):
         graph = with_trips(graph, {scope: (n, True) for scope, n in self.trips if scope in counted})
         graph = update_in_place(fold_scatters(graph))
         if devices > 1 and not self.narrow:
-            for widen in fix_windows, join_rolls, fold_pads, shrink_checks:
+            for widen in _WIDENINGS:
                 graph = widen(graph)
             graph = stage_ffts(graph, devices)
         return interleave(graph) if self.interleaved else graph
