@@ -38,7 +38,7 @@ class _Run(NamedTuple):
 _Rows = tuple[_Run, ...]
 
 
-class _Copied(NamedTuple):
+class _Rearranged(NamedTuple):
     """A value whose elements are all zeros or copies of `base`'s: its rows, by dimension."""
 
     base: int
@@ -75,7 +75,7 @@ def drop_ghost_cells(graph: Graph) -> Graph:
     return prune(editor.finish())
 
 
-def _window(graph: Graph, op: Op) -> _Copied | None:
+def _window(graph: Graph, op: Op) -> _Rearranged | None:
     """For a large slice of an array with a narrow border, if nothing but slices read that array."""
     maker = graph.maker(op.operands[0]) if op.primitive == "slice" else None
     if not maker or maker.primitive not in ("concatenate", "pad"):
@@ -152,18 +152,18 @@ class _Origins:
     """Follows a value back through the operations that `jnp.pad` is made of."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self._known = graph, dict[int, _Copied]()
+        self.graph, self._known = graph, dict[int, _Rearranged]()
 
-    def copy(self, value: int, depth: int) -> _Copied:
+    def copy(self, value: int, depth: int) -> _Rearranged:
         """The earliest value that this one copies, which may be itself."""
         if value not in self._known:
             op, shape = self.graph.maker(value), self.graph.types[value].shape
             follows = op and op.primitive and depth and value not in self.graph.barred
             found = self._result(op, shape, depth - 1) if op and follows else None
-            self._known[value] = found or _Copied(value, tuple(map(_all, shape)))
+            self._known[value] = found or _Rearranged(value, tuple(map(_all, shape)))
         return self._known[value]
 
-    def _result(self, op: Op, shape: tuple[int, ...], depth: int) -> _Copied | None:
+    def _result(self, op: Op, shape: tuple[int, ...], depth: int) -> _Rearranged | None:
         graph, name, params = self.graph, op.primitive, op.eqn.params
         if name == "concatenate":
             parts = [self.copy(value, depth) for value in op.operands if graph.types[value].size]
@@ -189,7 +189,7 @@ class _Origins:
             )
         else:
             return None
-        return _Copied(base, tuple(rows))
+        return _Rearranged(base, tuple(rows))
 
 
 def _adds_zeros(graph: Graph, pad: Op) -> bool:
@@ -215,11 +215,11 @@ def _repeated(graph: Graph, reshape: Op) -> int | None:
     return values[0] if stays and len(first) == len(last) else None
 
 
-def _concatenated(parts: Sequence[_Copied], axis: int) -> _Copied | None:
+def _concatenated(parts: Sequence[_Rearranged], axis: int) -> _Rearranged | None:
     if len({(base, rows[:axis], rows[axis + 1 :]) for base, rows in parts}) != 1:
         return None
     (base, rows), along = parts[0], _merged(run for part in parts for run in part.rows[axis])
-    return _Copied(base, (*rows[:axis], along, *rows[axis + 1 :]))
+    return _Rearranged(base, (*rows[:axis], along, *rows[axis + 1 :]))
 
 
 def _all(length: int) -> _Rows:
