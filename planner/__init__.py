@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `_HOMES`
     from planner.api.equinox import filter_search as filter_search
+    from planner.api.estimating import estimate as estimate
     from planner.api.loading import load as load
     from planner.api.nnx import nnx_search as nnx_search
     from planner.api.plan import Plan as Plan
@@ -52,6 +53,7 @@ _HOMES = {
     "Rule": "rules.rule",
     "Trips": "frontend.constraints",
     "backends": "backend.registry",
+    "estimate": "api.estimating",
     "filter_search": "api.equinox",
     "load": "api.loading",
     "nnx_search": "api.nnx",

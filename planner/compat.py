@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 
 _CALLS = {
     "call": ("call_jaxpr",),
@@ -61,6 +61,17 @@ def without_locations() -> Iterator[None]:
 def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants, whether or not this version keeps them in a `ClosedJaxpr`."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def with_equations(jaxpr: Any, eqns: Sequence[JaxprEqn]) -> Any:
+    """A jaxpr, closed or not, with other equations."""
+    if isinstance(jaxpr, Jaxpr):
+        return jaxpr.replace(eqns=eqns)
+    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=eqns))
 
 
 def low_level(closed: Any, arguments: Sequence[Any]) -> Any:

@@ -36,6 +36,7 @@ class TpuBackend(Backend):
         scratch={},
         lanes=LANES,
         copies_caches=True,
+        scatters_sums=True,
     )
     queue_depth = None
     device_order = ("slice_index", "coords", "core_on_chip", "id")

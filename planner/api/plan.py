@@ -67,7 +67,7 @@ class Plan:
 
     @property
     def gap(self) -> float | None:
-        """By what share of its time another plan could be quicker, at most."""
+        """By what share of its time another plan could be quicker, at most; or `None`."""
         return self._data.gap
 
     @property
@@ -131,7 +131,10 @@ class Plan:
     def __repr__(self) -> str:
         figures = f"{self.seconds:.3g} s and {self.peak_bytes} bytes predicted"
         doubt = f", but {words.unpriced(self._data.unpriced)}" if self._data.unpriced else ""
-        return f"<Plan for {self._data.name}: {figures}{doubt}>"
+        noun = "Estimate" if self._data.variant.as_jit else "Plan"
+        if noun == "Estimate" and self.peak_bytes > self._data.memory_limit:
+            figures += ", which does not fit"
+        return f"<{noun} for {self._data.name}: {figures}{doubt}>"
 
     def __str__(self) -> str:
         return summary.render(self._reader.summary)

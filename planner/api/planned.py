@@ -19,9 +19,11 @@ from planner.frontend import signature as signatures
 from planner.frontend.adapter import Adapter
 from planner.frontend.options import Options
 from planner.frontend.placement import Placement, held_mesh, named_mesh, typed_mesh
+from planner.frontend.shardings import own_shardings
 from planner.frontend.signature import flatten, split_statics
 from planner.runtime.running import Dispatch, Runner, described, misplaced
 from planner.searching.plan_data import PlanData
+from planner.target.cluster import Cluster
 from planner.target.processes import ProcessGroup, Topic
 
 SETTINGS = (
@@ -134,6 +136,13 @@ class Planned:
         """A pickle holds what `search` was given, and no plan."""
         return type(self), (self._adapter, self._options, self._placement, self._mesh)
 
+    def _with_options(self, options: Options) -> "Planned":
+        """The same function on the same mesh, with no plans yet."""
+        mesh = self._mesh
+        if self._plans is not None and (cluster := self._plans.target.cluster) is not None:
+            mesh = cluster if isinstance(mesh, Cluster | None) else mesh
+        return Planned(self._adapter, options, self._placement, mesh)
+
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments:
         with ProcessGroup.of(self._mesh).reporting():
             args, kwargs, statics = split_statics(self._options, args, kwargs)
@@ -159,6 +168,7 @@ class Planned:
             named_mesh((options.in_shardings, options.out_shardings), options.constraints)
             or held_mesh(body(adapter, options, call), call.leaves, call.tree)
             or typed_mesh(call.leaves)
+            or (named_mesh(own_shardings(call.leaves), ()) if options.as_jit else None)
             or self._placement.attached()
         )
 

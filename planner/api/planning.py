@@ -57,15 +57,18 @@ class Plans:
 
     def find(self, adapter: Adapter, options: Options, call: CallArguments) -> Plan:
         """The plan that serves this call, which is searched for if there is none."""
-        signature, _, typed, layouts = self._inspect(adapter, options, call)
+        signature, given, typed, layouts = self._inspect(adapter, options, call)
         kept = self._kept.setdefault(contexts.without_mesh(), {})
         is_typed = bool(views.first(self.target.mesh, layouts).mesh.explicit_axes)
         for plan, was_typed in kept.items():
             alike = plan._data.request.signature == signature and (was_typed or not is_typed)
+            if options.as_jit:
+                alike = alike and list(plan._data.request.in_shardings) == given
             if alike and serves(plan._data, typed, layouts):
                 return plan
         request = self.request(adapter, options, call)
-        plan = Plan(self._from_another_context(request) or plan_for(request))
+        earlier = None if options.as_jit else self._from_another_context(request)
+        plan = Plan(earlier or plan_for(request))
         self.target = plan._data.request.target  # state could not keep its layout on another mesh
         kept[plan] = is_typed
         return plan
@@ -74,10 +77,12 @@ class Plans:
         """Traces the function, and searches nothing."""
         signature, given, typed, layouts = self._inspect(adapter, options, call)
         places = signatures.argument_places(options, call.tree.unflatten(call.leaves), call.statics)
-        earlier = earlier_layouts(self, places, signature)
+        earlier = {} if options.as_jit else earlier_layouts(self, places, signature)
 
         def build(target: Target) -> PlanRequest:
             traced = trace(body(adapter, options, call), signature, target.mesh, typed, layouts)
+            if options.as_jit:  # Explicit axes bind `jax.jit`, where they do not bind a search
+                traced = traced.as_typed()
             prefix = adapter.out_shardings(options.out_shardings, traced.results)
             outs = shardings.leaf_shardings("out_shardings", prefix, traced.results, target.mesh)
             return PlanRequest(
@@ -85,7 +90,7 @@ class Plans:
             )
 
         target = self.target
-        is_open = target.cluster is not None and not target.cluster._axes
+        is_open = target.cluster is not None and not target.cluster._axes and not options.as_jit
         return open_request(target, options, build) if is_open else build(target)
 
     def _from_another_context(self, request: PlanRequest) -> PlanData | None:
@@ -110,6 +115,8 @@ class Plans:
         prefix = adapter.in_shardings(options.in_shardings, positional)
         given = shardings.leaf_shardings("in_shardings", prefix, positional, self.target.mesh)
         given += [None] * (len(leaves) - len(given))
+        if options.as_jit:
+            given = shardings.or_own(given, leaves, self.target.mesh)
         arrays, typed, layouts = [], [], []
         for number, (leaf, entry) in enumerate(zip(leaves, given, strict=True)):
             array = signatures.abstract(leaf)

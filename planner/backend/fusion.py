@@ -58,6 +58,8 @@ class Fusion:
     """It may transpose all of a scanned array before the loop, into a copy that suits the body."""
     copies_caches: bool = False
     """It copies a cache that a loop updates in place, into an order that suits the attention."""
+    scatters_sums: bool = False
+    """It makes a reduce-scatter of an all-reduce whose result is then sliced."""
     packing: float = 1.1
     """Temporaries take this multiple of their size, since they cannot be packed without gaps."""
 

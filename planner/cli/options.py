@@ -94,6 +94,7 @@ def _add_search(commands: Any) -> None:
     about = "an argument to donate, from 0"
     add("--donate", dest="donate_argnums", type=int, action="append", metavar="N", help=about)
     add = parser.add_argument_group("output").add_argument
+    add("--estimate", action="store_true", help="also price the step under jax.jit, and the gain")
     add("--explain", action="store_true", help="also say what costs most, and what is replicated")
     add(
         "--verify", action="store_true", help=f"compile and compare; exit {SURPRISED} on a surprise"

@@ -13,7 +13,9 @@ from typing import Any
 import jax
 
 from planner import files
+from planner.api.estimating import estimate
 from planner.api.plan import Plan
+from planner.api.planned import Planned
 from planner.cli import outputs, user_code
 from planner.cli.options import SURPRISED
 from planner.errors import PlannerError
@@ -38,10 +40,13 @@ def run(arguments: argparse.Namespace) -> int:
         warnings.catch_warnings(),
     ):
         warnings.showwarning = _show_warning
-        plan = _plan(arguments, check_outputs)
+        step, args = _step(arguments, check_outputs)
+        with user_code.reported("Planning the step"):
+            plan, today = _plans(step, args, estimating=arguments.estimate)
     try:
         if not arguments.json:
-            print(plan, *[plan.explain()] if arguments.explain else [], sep="\n", flush=True)
+            parts = [plan, plan.explain()] if arguments.explain else [plan]
+            print(*[today, *parts, today.diff(plan)] if today else parts, sep="\n", flush=True)
     finally:  # also when the output goes to `head`, which stops reading
         if arguments.output:
             plan.save(paths["--output"])
@@ -52,7 +57,11 @@ def run(arguments: argparse.Namespace) -> int:
         with user_code.reported("Compiling the plan"):
             found = plan.verify()
     if arguments.json:
-        print(json.dumps(_document(plan, found, explain=arguments.explain), indent=1))
+        document = _document(plan, found, explain=arguments.explain)
+        if today:
+            document["estimate"] = _document(today, None, explain=arguments.explain)
+            document["gain"] = today.seconds / plan.seconds if plan.seconds else 1.0
+        print(json.dumps(document, indent=1))
     elif found:
         print("Predicted against compiled", found, sep="\n")
     return SURPRISED if found and not found.ok else 0
@@ -62,7 +71,13 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"planner search: warning: {message}", file=sys.stderr)
 
 
-def _plan(arguments: argparse.Namespace, check_outputs: Callable[[], None]) -> Plan:
+def _plans(step: Planned, args: Any, *, estimating: bool) -> tuple[Plan, Plan | None]:
+    """The search's plan, and if asked for, the estimate on the same mesh."""
+    plan = step.plan(*args)
+    return plan, estimate(step).plan(*args) if estimating else None
+
+
+def _step(arguments: argparse.Namespace, check_outputs: Callable[[], None]) -> tuple[Planned, Any]:
     cluster = _cluster(arguments)
     held: list[Any] = []  # the mesh that the user's function was given, if it takes one
 
@@ -77,7 +92,7 @@ def _plan(arguments: argparse.Namespace, check_outputs: Callable[[], None]) -> P
         cluster = cluster.with_mesh(**held[0].shape)
     mesh = cluster or (held[0] if held else _attached(arguments.mesh))
     with user_code.reported("Planning the step"):
-        return user_code.search_for(args)(step, mesh, **options).plan(*args)
+        return user_code.search_for(args)(step, mesh, **options), args
 
 
 def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
@@ -124,7 +139,14 @@ def _document(plan: Plan, found: Verification | None, *, explain: bool) -> dict[
         {"path": x.name, "dtype": x.dtype, "shape": x.shape, "spec": x.dims, "bytes": x.nbytes}
         for x in plan._reader.arrays
     ]
-    figures = ("seconds", "compute_seconds", "communication_seconds", "peak_bytes", "memory_limit")
+    figures: tuple[str, ...] = (
+        "seconds",
+        "compute_seconds",
+        "communication_seconds",
+        "peak_bytes",
+        "memory_limit",
+    )
+    figures += ("share_of_peak", "step_error")
     document = {
         "function": summary.name,
         "profile": plan._data.profile,

@@ -56,6 +56,8 @@ class Options:
     """The framework whose objects the function takes."""
     saved: tuple[dict[str, Any], str] | None = None
     """The plan to use in place of a search, and what errors call it."""
+    as_jit: bool = False
+    """Whether nothing is searched, and the plan is what `jax.jit` would run."""
 
     @property
     def annotations(self) -> bool:

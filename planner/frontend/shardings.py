@@ -1,5 +1,6 @@
 """Reads `in_shardings` and `out_shardings`, which are pytree prefixes as in `jax.jit`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -38,6 +39,21 @@ def leaf_shardings(
     return [
         entry for entry, part in zip(entries, parts, strict=True) for _ in jax.tree.leaves(part)
     ]
+
+
+def own_shardings(leaves: Sequence[Any]) -> list[NamedSharding | None]:
+    """Those that `jax.jit` would take from the arguments. It is free to place the others."""
+    found = (getattr(leaf, "sharding", None) for leaf in leaves)
+    return [each if isinstance(each, NamedSharding) else None for each in found]
+
+
+def or_own(given: Sequence[Any], leaves: Sequence[Any], mesh: Mesh | AbstractMesh) -> list[Any]:
+    """`given`, with an argument's own sharding wherever it has none."""
+    found = [own if x is None else x for x, own in zip(given, own_shardings(leaves), strict=True)]
+    for each in found:
+        if isinstance(each, NamedSharding):
+            check_mesh("An argument's sharding", each.mesh, mesh)
+    return found
 
 
 def spec_of(entry: NamedSharding | PartitionSpec) -> PartitionSpec:

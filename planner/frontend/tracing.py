@@ -59,6 +59,11 @@ class Traced:
                 "shardings with constraints=[planner.IgnoreAnnotations()]."
             )
 
+    def as_typed(self) -> "Traced":
+        """The trace that `jax.jit` would make: under Explicit axes, if the mesh has any."""
+        typed = next((each for each in self.twins if each.mesh.explicit_axes), self)
+        return replace(self, jaxpr=typed.jaxpr, mesh=typed.mesh, specs=typed.specs)
+
     def holds_for(
         self, specs: Sequence[PartitionSpec | None], fed_back: Collection[int] = ()
     ) -> bool:

@@ -52,6 +52,14 @@ class Executable:
     def out_shardings(self, mesh: Mesh | AbstractMesh) -> list[NamedSharding]:
         return [sharding_on(mesh, spec, array) for array, spec in self.results]
 
+    def is_stated(self, array: int) -> bool:
+        """Whether the module fixes an array's sharding. Results are numbered after arguments."""
+        return True
+
+    def _view(self, mesh: Mesh | AbstractMesh) -> Any:
+        """The mesh to lower under."""
+        return auto_view(mesh)
+
     def _stand_ins(self, mesh: Mesh | AbstractMesh) -> list[Any]:
         return [stand_in(array, auto_view(mesh), spec) for array, spec in self.arguments]
 
@@ -113,7 +121,7 @@ class Executable:
         alike = (
             contextlib.nullcontext() if ProcessGroup.of(mesh).alone else compat.without_locations()
         )
-        with under(auto_view(mesh)), alike:
+        with under(self._view(mesh)), alike:
             yield
 
     @cached_property
@@ -160,6 +168,6 @@ class Executable:
         platforms = None if isinstance(mesh, Mesh) else [self.target.platform]
         # A plan may pin an order in memory, which JAX does not list among its stable calls.
         orders = jax.export.DisabledSafetyCheck.custom_call("LayoutConstraint")
-        with under(auto_view(mesh)):
+        with under(self._view(mesh)):
             export = jax.export.export(jitted, platforms=platforms, disabled_checks=[orders])
             return export(*args, **kwargs)

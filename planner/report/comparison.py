@@ -11,6 +11,11 @@ TOLERANCE = 0.1
 """The share by which one kind of collective's bytes may differ."""
 _NEGLIGIBLE = 1024
 """A difference of this many bytes is no surprise: compilers merge and pad scalars."""
+_REMEDIES = {
+    True: "Search again with a lower memory_limit.",
+    False: "Split more of the arrays, or let planner.search find a plan that fits.",
+}
+"""By whether the plan was searched for."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,13 @@ def _bytes_by_source(side: Figures, kind: str) -> Counter[str]:
     return totals
 
 
-def surprises(predicted: Figures, compiled: Figures, limit: int) -> list[str]:
-    """A sentence for each kind of collective whose bytes are off, and for a peak over `limit`."""
+def surprises(
+    predicted: Figures, compiled: Figures, limit: int, *, searched: bool = True
+) -> list[str]:
+    """A sentence for each kind of collective whose bytes are off, and for a peak over `limit`.
+
+    That is no surprise in an estimate which has said that it does not fit.
+    """
     found = []
     for kind in KINDS:
         ours, theirs = _bytes_by_source(predicted, kind), _bytes_by_source(compiled, kind)
@@ -46,20 +56,20 @@ def surprises(predicted: Figures, compiled: Figures, limit: int) -> list[str]:
                 f"{kind}: {text.size(actual)} compiled against {text.size(expected)} "
                 f"predicted. Most of the difference is at {where or 'an unknown line'}."
             )
-    if compiled.peak_bytes > limit:
+    if compiled.peak_bytes > limit and (searched or predicted.peak_bytes <= limit):
         found.append(
             f"The compiled peak, {text.size(compiled.peak_bytes)}, is over the limit of "
-            f"{text.size(limit)}. Search again with a lower memory_limit."
+            f"{text.size(limit)}. {_REMEDIES[searched]}"
         )
     return found
 
 
-def refusal(needed: int) -> str:
+def refusal(needed: int, *, searched: bool = True) -> str:
     """For a step that the compiler found too large. `needed` is 0 if it did not say by how much."""
     amount = f"{text.size(needed)}, which is " * bool(needed)
     return (
         f"The compiler refused the step: it needs {amount}more memory than a device has. "
-        "Search again with a lower memory_limit."
+        + _REMEDIES[searched]
     )
 
 

@@ -28,6 +28,7 @@ def render(this: Summary, other: Summary) -> str:
         return {"predicted memory": plan.peak_bytes, **parts}
 
     settings = [
+        ("kind", words.noun(this), words.noun(other)),
         ("function", this.name, other.name),
         ("mesh", this.mesh, other.mesh),
         ("hardware", this.hardware, other.hardware),
@@ -41,8 +42,12 @@ def render(this: Summary, other: Summary) -> str:
     figures += _beside(memory(this), memory(other), text.size)
     layouts = _layouts(this, other)
     sides = {"this": this.unpriced, "other": other.unpriced}
+    gain = []
+    if this.is_estimate != other.is_estimate:
+        gain = [(words.gain(*((this, other) if this.is_estimate else (other, this))),)]
     return text.sections(
         {
+            "Gain": gain,
             "Figures": figures,
             "Doubts": [(side, words.unpriced(lines)) for side, lines in sides.items() if lines],
             "Mesh axes": _axes(this, other),

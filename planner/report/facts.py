@@ -1,5 +1,6 @@
 """What there is to say about a plan. Seconds and bytes are for one step on one device."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -95,10 +96,37 @@ class Summary:
     notes: Sequence[str]
     unpriced: Sequence[str]
     """The source lines whose price may be far off. The notes say why."""
+    is_estimate: bool
+    """Whether it is what `jax.jit` would run, with nothing searched."""
+    flops: float
+    """One device's even share of the model's FLOPs, which leave out recomputation."""
+    peak_flops: float | None
+    """The chip's specified rate for dense bfloat16."""
+    step_error: float | None
+    """The relative error within which four in five timed steps were predicted."""
 
     @property
     def seconds(self) -> float:
         return self.compute_seconds + self.communication_seconds
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.memory_limit
+
+    @property
+    def share_of_peak(self) -> float | None:
+        """The model FLOPs utilization."""
+        if not (self.peak_flops and self.seconds):
+            return None
+        return self.flops / self.seconds / self.peak_flops
+
+    @property
+    def likely_seconds(self) -> tuple[float, float] | None:
+        """The steps of which this prediction would be within `step_error`. It may have no end."""
+        if self.step_error is None:
+            return None
+        longest = self.seconds / (1 - self.step_error) if self.step_error < 1 else math.inf
+        return self.seconds / (1 + self.step_error), longest
 
     @property
     def mesh(self) -> str:

@@ -97,8 +97,14 @@ def _overview(plan: Summary) -> Markup:
     full = f"{text.share(plan.peak_bytes, plan.memory_limit)} of {text.size(plan.memory_limit)}"
     gap = "unknown" if plan.gap is None else f"{plan.gap:.2%}"
     step = text.seconds(plan.seconds), f"{exposed} communication"
+    if plan.share_of_peak and plan.flops:
+        step = step[0], f"{step[1]}, {text.share(plan.share_of_peak, 1)} of the chip's peak"
     if plan.unpriced:
         step = "unknown", f"{step[0]} is priced, but {words.unpriced(plan.unpriced)}"
+    third = "Gap", gap, "at most, to the best"
+    if plan.is_estimate:
+        third = "Estimate", "jax.jit", "nothing was searched"
+        full += f": it {words.overflow(plan)}" * (not plan.fits)
     axes = [
         tag("tr", tag("th", f"{axis.name}={axis.size}"), tag("td", words.sentence(axis)))
         for axis in plan.axes
@@ -107,7 +113,7 @@ def _overview(plan: Summary) -> Markup:
         "div",
         card("Step", *step),
         card("Peak memory", text.size(plan.peak_bytes), full),
-        card("Gap", gap, "at most, to the best"),
+        card(*third),
         _section(words.title(plan.axes), tag("table", tag("tbody", *axes)), id="axes"),
         class_="cards",
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from planner.analysis.roles import Role, Roles
+from planner.estimating.reasons import JitReasons
 from planner.graph import sources
 from planner.graph.ir import Op, OpKind, Phase, spec_axes
 from planner.report import folding, parallelism
@@ -72,7 +73,8 @@ class PlanReader:
             memory[self._role_of(each)] += each.nbytes
         memory[_UNLISTED] = plan.peak_bytes - self.memory.peak_bytes
         notes, replacing = list(plan.notes), set(state.values())
-        if plan.profile != target.profile.name:
+        is_own = plan.profile == target.profile.name
+        if not is_own:
             notes.append(
                 "The totals are the saved plan's. What it does not state, explain's reasons and "
                 f"what_if are priced by the profile {target.profile.name}."
@@ -94,12 +96,17 @@ class PlanReader:
             mesh_choice=plan.mesh_notes,
             notes=notes,
             unpriced=plan.unpriced,
+            is_estimate=plan.variant.as_jit,
+            flops=plan.model_flops / target.mesh.size,
+            peak_flops=target.profile.peak_flops if is_own else None,
+            step_error=target.profile.step_error if is_own else None,
         )
 
     @cached_property
     def details(self) -> Details:
         """Every collective and every array at the peak, with reasons for the largest waste."""
-        reasons, names, sent = Reasons(self.plan), self.names, []
+        names, sent = self.names, []
+        reasons = JitReasons(self.plan) if self.plan.variant.as_jit else Reasons(self.plan)
         for row, instruction in self.sent:
             value, index = None, instruction.op
             if isinstance(instruction, Reshard):
@@ -174,7 +181,7 @@ class PlanReader:
         return tuple(axis for axis in self.schedule.sizes if axis not in taken)
 
     def _replicated(
-        self, reasons: Reasons, temporaries: Sequence[tuple[int, Tensor]]
+        self, reasons: Reasons | JitReasons, temporaries: Sequence[tuple[int, Tensor]]
     ) -> list[Replicated]:
         state = {len(self.graph.arguments) + result for result in self.plan.boundary.state.values()}
         outer = list(zip(self._outer, self.arrays, strict=True))
@@ -207,7 +214,7 @@ class PlanReader:
         sharding = self.schedule.buffers[buffer].sharding
         return self._unused([*sharding.dims, sharding.partial])
 
-    def _repeated(self, reasons: Reasons) -> list[Repeated]:
+    def _repeated(self, reasons: Reasons | JitReasons) -> list[Repeated]:
         groups: dict[tuple[str, Axes], list[int]] = defaultdict(list)
         for index, compute in self.schedule.computes.items():
             op, axes = self.graph.ops[index], self._unused(compute.assignment)

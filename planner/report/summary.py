@@ -22,7 +22,9 @@ def render(plan: Summary) -> str:
     lead = "".join(f"{text.printable(line)}\n" for line in plan.repeated_work)
     return lead + text.sections(
         {
-            f"Plan for {plan.name} on mesh ({plan.mesh}), {plan.hardware}": _totals(plan),
+            f"{words.noun(plan)} for {plan.name} on mesh ({plan.mesh}), {plan.hardware}": _totals(
+                plan
+            ),
             words.title(plan.axes): [
                 (f"{each.name}={each.size}", words.sentence(each)) for each in plan.axes
             ],
@@ -47,11 +49,18 @@ def _totals(plan: Summary) -> list[tuple[str, str]]:
     time = [("predicted time", f"{text.seconds(plan.seconds)} a step: {parts}")]
     if plan.unpriced:
         time = [("predicted time", words.unpriced(plan.unpriced)), ("what is priced", time[0][1])]
-    return [
+    rows = [
         *time,
-        ("predicted memory", peak),
-        ("gap", "unknown" if plan.gap is None else f"at most {plan.gap:.2%} from the best plan"),
+        ("likely range", words.likely_range(plan)),
+        ("share of peak", words.share_of_peak(plan)),
     ]
+    if plan.is_estimate:
+        return [
+            *rows,
+            ("predicted memory", peak + f": it {words.overflow(plan)}" * (not plan.fits)),
+        ]
+    gap = "unknown" if plan.gap is None else f"at most {plan.gap:.2%} from the best plan"
+    return [*rows, ("predicted memory", peak), ("gap", gap)]
 
 
 def _time(plan: Summary) -> list[tuple[str, ...]]:

@@ -1,9 +1,11 @@
 """What a mesh axis does, in plain words."""
 
+import math
 from collections.abc import Sequence
 
+from planner import text
 from planner.analysis.roles import Role
-from planner.report.facts import AxisUse
+from planner.report.facts import AxisUse, Summary
 
 _SOME = 0.05
 """Smaller shares go unmentioned, and what lacks less than this counts as all."""
@@ -50,6 +52,49 @@ def sentence(axis: AxisUse) -> str:
 
 def _some(share: float) -> str:
     return "" if share >= 1 - _SOME else f"{share:.0%} of "
+
+
+def noun(plan: Summary) -> str:
+    return "Estimate of jax.jit" if plan.is_estimate else "Plan"
+
+
+def overflow(plan: Summary) -> str:
+    """For an estimate that does not fit."""
+    return f"does not fit, by {text.size(plan.peak_bytes - plan.memory_limit)}"
+
+
+def likely_range(plan: Summary) -> str:
+    """How far a real step may be from the prediction."""
+    if (bounds := plan.likely_seconds) is None:
+        return "unknown: this profile has not been checked against timed steps"
+    low, high = bounds
+    upper = f"to {text.seconds(high)}" if math.isfinite(high) else "or more"
+    return (
+        f"{text.seconds(low)} {upper}: 4 in 5 timed steps were predicted within "
+        f"{plan.step_error:.0%}"
+    )
+
+
+def share_of_peak(plan: Summary) -> str:
+    """The model FLOPs utilization, or the bare rate if the profile states no peak."""
+    if not (plan.flops and plan.seconds):
+        return "none: the step has no matrix products"
+    if plan.share_of_peak is None or plan.peak_flops is None:
+        rate = plan.flops / plan.seconds / 1e12
+        return f"unknown: {rate:.3g} TFLOP/s a device, and the profile states no peak"
+    return (
+        f"{text.share(plan.share_of_peak, 1)} of {plan.peak_flops / 1e12:.0f} TFLOP/s in "
+        "bfloat16, not counting recomputation"
+    )
+
+
+def gain(estimate: Summary, plan: Summary) -> str:
+    """What a plan is predicted to gain over `jax.jit`."""
+    ratio = estimate.seconds / plan.seconds if plan.seconds else 1.0
+    times = f"{text.seconds(plan.seconds)} against {text.seconds(estimate.seconds)}"
+    peaks = f"{text.size(plan.peak_bytes)} against {text.size(estimate.peak_bytes)}"
+    sentence = f"the plan is predicted to be {ratio:.2f} times as quick as jax.jit ({times}), "
+    return f"{sentence}with a peak of {peaks}" + ", which does not fit" * (not estimate.fits)
 
 
 def unpriced(sources: Sequence[str]) -> str:

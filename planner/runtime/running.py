@@ -49,6 +49,7 @@ def misplaced(leaves: Sequence[Any], plan: PlanData) -> tuple[int, ...]:
     return tuple(
         number
         for number, (leaf, wanted) in enumerate(pairs)
+        if plan.executable.is_stated(number)
         if not isinstance(leaf, jax.Array) or not wanted.is_equivalent_to(leaf.sharding, leaf.ndim)
     )
 

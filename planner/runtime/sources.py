@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from planner import text
 from planner.distributed.together import plan_together
+from planner.estimating.estimate import estimated
 from planner.frontend.request import PlanRequest
 from planner.progress import Progress
 from planner.searching import plan_data
@@ -25,6 +26,8 @@ def plan_for(request: PlanRequest) -> PlanData:
     """If the request's mesh spans several processes, all of them must call this."""
     group = ProcessGroup.of(request.target.mesh)
     with _no_collection():
+        if request.options.as_jit:  # every process works the same out
+            return estimated(request)
         if group.alone:
             return _found(request, plan_data.compiled_peak)
         return plan_together(group, request, _found)
@@ -40,7 +43,7 @@ def _found(request: PlanRequest, measure: Measure) -> PlanData:
 
     def restored(saved: Document, name: str, foreign: bool = False) -> PlanData:
         plan, limit = restore(request, saved, name, foreign=foreign), request.options.memory_limit
-        if (peak := measure(plan) or 0) > limit:
+        if not plan.variant.as_jit and (peak := measure(plan) or 0) > limit:
             raise TooLarge(
                 f"{name} compiles to {text.size(peak)} a device, and the limit here is "
                 f"{text.size(limit)}."

@@ -44,15 +44,18 @@ def verify(plan: PlanData, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ver
     legs = executable.target.costs.legs
     sent = tuple(leg for each in plan.collectives for leg in legs(each))
     predicted = Figures(sent, plan.peak_bytes)
+    searched = not plan.variant.as_jit
     try:
         module = executable.compiled
     except Exception as error:
         if (refusal := executable.target.compiler.refusal(error)) is None:
             raise
         needed = refusal[0]
-        return Verification(predicted, Figures((), needed), (comparison.refusal(needed),))
+        return Verification(
+            predicted, Figures((), needed), (comparison.refusal(needed, searched=searched),)
+        )
     compiled = Figures(executable.target.read_collectives(module), read_peak(module))
-    surprises = comparison.surprises(predicted, compiled, plan.memory_limit)
+    surprises = comparison.surprises(predicted, compiled, plan.memory_limit, searched=searched)
     if leaves is not None:
         surprises += same_results.differences(
             executable, plan.boundary.paths[len(leaves) :], leaves

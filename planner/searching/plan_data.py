@@ -12,7 +12,7 @@ from planner.backend.compiled import read_peak
 from planner.frontend.boundary import Boundary
 from planner.frontend.limits import margin_note
 from planner.frontend.request import PlanRequest
-from planner.graph.ir import OpKind
+from planner.graph.ir import OpKind, Phase
 from planner.hardware.collectives import Collective
 from planner.lowering.executable import Executable
 from planner.schedule.instructions import Schedule
@@ -74,6 +74,14 @@ class PlanData:
     @property
     def peak_bytes(self) -> int:
         return self.timeline.peak_bytes
+
+    @cached_property
+    def model_flops(self) -> float:
+        """Of a step on all devices together, without recomputation and without repeated work."""
+        graph, rules = self.schedule.graph, self.schedule.workload.program.rules
+        runs = {each.instruction.op: each.runs for each in self.timeline.events}
+        needed = (index for index in runs if graph.ops[index].phase is not Phase.RECOMPUTE)
+        return math.fsum(rules[index].flops * runs[index] for index in needed)
 
     @cached_property
     def collectives(self) -> tuple[Collective, ...]:

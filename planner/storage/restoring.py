@@ -1,5 +1,6 @@
 """Makes a plan of a saved one, with no search, after checking that it is for this very call."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Sequence
@@ -7,24 +8,26 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from planner import text
 from planner.errors import DoesNotFit, PlannerError, PlannerWarning
+from planner.estimating.estimate import estimated
 from planner.frontend.boundary import Boundary
 from planner.frontend.constraints import Forbid, IgnoreAnnotations
 from planner.frontend.request import PlanRequest
+from planner.frontend.signature import HOST
 from planner.graph.digest import jaxpr_digest, op_name
 from planner.graph.ir import spec_axes
 from planner.schedule.finishing import finish
-from planner.schedule.instructions import Guards, Reshard
+from planner.schedule.instructions import Guards, Reshard, Schedule
 from planner.schedule.memory import live_bytes
-from planner.schedule.simulator import Simulator, Totals
+from planner.schedule.simulator import Simulator, Timeline, Totals
 from planner.searching.plan_data import PlanData
 from planner.searching.preparation import Prepared, prepare
 from planner.storage import saving
 from planner.storage.documents import Document
-from planner.storage.script import ScriptReader, factor_counts
+from planner.storage.script import ScriptReader, factor_counts, write_script
 from planner.transforms.variant import Variant
 
 _LISTED = 5
@@ -45,14 +48,13 @@ def restore(request: PlanRequest, saved: Document, name: str, *, foreign: bool =
     A `foreign` one was not searched for under this request's constraints and memory limit, so it is
     checked against them.
     """
+    if saved["program"].get("as_jit"):
+        return _estimate(request, saved, name)
     prepared, predicted = _prepared(request, saved, name), saved["predicted"]
     schedule, target = ScriptReader(prepared, saved["operations"]).build(), prepared.request.target
     guards = Guards(**saved["program"]["barriers"])
     schedule = finish(schedule, target, guards, live_bytes(schedule).peak_bytes)
-    seconds = [float(each) for each in saved.get("timeline", "").split()]
-    timeline = Simulator(prepared.prices).run(schedule, seconds)
-    timeline = replace(timeline, totals=Totals(*(predicted[field] for field in Totals._fields)))
-    boundary = _boundary(prepared, saved)
+    timeline, boundary = _timeline(prepared, schedule, saved), _boundary(prepared, saved)
     plan = PlanData.of(prepared, schedule, timeline, boundary, predicted["gap"], saved["timed_out"])
     plan = replace(
         plan,
@@ -65,16 +67,53 @@ def restore(request: PlanRequest, saved: Document, name: str, *, foreign: bool =
     return plan
 
 
+def _estimate(request: PlanRequest, saved: Document, name: str) -> PlanData:
+    """An estimate is made again from the shardings that it was given. It need not fit, and it keeps
+    its saved figures unless its steps have changed."""
+    with contextlib.suppress(Outdated):  # another version traces or rules the function otherwise
+        _prepared(request, saved, name)
+    own = _as_saved(request.on(dict(saved["mesh"])), saved)
+    ins, outs = (
+        [None if row.get("propagated") else _sharding(own, row) for row in saved[side]]
+        for side in ("arguments", "results")
+    )
+    options = replace(own.options, as_jit=True, constraints=())
+    given = replace(own, options=options, in_shardings=ins, out_shardings=outs, earlier={})
+    plan = estimated(given, _variant(saved)._replace(factors=()))
+    _check_layouts(prepare(replace(own, earlier={}), plan.variant), plan, name)
+    if write_script(plan.schedule) != saved["operations"]:
+        return plan
+    limit = saved["predicted"]["memory_limit"] if options.usable_bytes else options.memory_limit
+    timeline = _timeline(prepare(given, plan.variant), plan.schedule, saved)
+    return replace(
+        plan, timeline=timeline, memory_limit=limit, profile=saved["hardware"]["profile"]
+    )
+
+
+def _sharding(request: PlanRequest, row: Document) -> NamedSharding:
+    kind = HOST if row["type"].endswith(" on the host") else None
+    return NamedSharding(request.target.mesh, _spec(row), memory_kind=kind)
+
+
+def _timeline(prepared: Prepared, schedule: Schedule, saved: Document) -> Timeline:
+    seconds = [float(each) for each in saved.get("timeline", "").split()]
+    timeline = Simulator(prepared.prices).run(schedule, seconds)
+    return replace(timeline, totals=Totals(*(saved["predicted"][name] for name in Totals._fields)))
+
+
+def _variant(saved: Document) -> Variant:
+    flags = {field: saved["program"].get(field, False) for field in (*saving.FLAGS, "as_jit")}
+    flags["narrow"] = saved["program"].get("narrow", True)
+    trips = tuple((scope, count) for scope, count in saved["program"].get("trips", ()))
+    return Variant(**flags, trips=trips, factors=factor_counts(saved["operations"]))
+
+
 def _prepared(request: PlanRequest, saved: Document, name: str) -> Prepared:
     """The program that the saved steps were written for. Raises if this call gives another."""
     request = request.on(dict(saved["mesh"]))
     check_mesh(request.target.mesh, saved, name)
     request = _as_saved(request, saved)
-    flags = {field: saved["program"].get(field, False) for field in saving.FLAGS}
-    flags["narrow"] = saved["program"].get("narrow", True)
-    trips = tuple((scope, count) for scope, count in saved["program"].get("trips", ()))
-    factors = factor_counts(saved["operations"])
-    prepared = prepare(request, Variant(**flags, trips=trips, factors=factors))
+    prepared = prepare(request, _variant(saved))
     count = len(request.places)
     given = [saving.array_name(array) for array in request.signature.arrays]
     _check_arrays(name, "arguments", request.paths[:count], given, saved["arguments"])
@@ -199,10 +238,9 @@ def _check_program(prepared: Prepared, saved: Document, name: str) -> None:
     )
 
 
-def _check_demands(prepared: Prepared, plan: PlanData, name: str) -> None:
-    """With no search, constraints can only be checked."""
+def _check_layouts(prepared: Prepared, plan: PlanData, name: str) -> None:
     request, graph, boundary = prepared.request, plan.schedule.graph, plan.boundary
-    options, arrays = request.options, (*boundary.arguments, *boundary.results)
+    arrays = (*boundary.arguments, *boundary.results)
     edges = graph.arguments + graph.results
     for path, edge, (_, spec) in zip(boundary.paths, edges, arrays, strict=True):
         wanted, who = prepared.demands.wanted.get(edge, ((), ""))
@@ -213,7 +251,13 @@ def _check_demands(prepared: Prepared, plan: PlanData, name: str) -> None:
                     f"{name} lays {path} out as {text.spec(spec)}, which goes against {who}. Drop "
                     "that, or search again."
                 )
-    rules = prepared.workload.program.rules
+
+
+def _check_demands(prepared: Prepared, plan: PlanData, name: str) -> None:
+    """With no search, constraints can only be checked."""
+    _check_layouts(prepared, plan, name)
+    request, rules = prepared.request, prepared.workload.program.rules
+    options = request.options
     # Nothing forbids the collectives in the user's own shard_map.
     used = {
         each.kind

@@ -21,11 +21,13 @@ def document_of(plan: PlanData) -> documents.Document:
     request, schedule, boundary = plan.request, plan.schedule, plan.boundary
     totals = plan.timeline.totals
     arrays = zip(boundary.paths, (*boundary.arguments, *boundary.results), strict=True)
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"path": path, "type": array_name(array), "spec": list(spec)}
         for path, (array, spec) in arrays
     ]
     arguments, results = rows[: len(boundary.arguments)], rows[len(boundary.arguments) :]
+    for number, row in enumerate(rows):
+        row |= {} if plan.executable.is_stated(number) else {"propagated": True}
     for argument, result in boundary.state.items():
         arguments[argument]["replaced_by"] = results[result]["path"]
     return documents.sealed(
@@ -50,6 +52,7 @@ def document_of(plan: PlanData) -> documents.Document:
                 "products": products(schedule.workload.program),
                 **{field: getattr(plan.variant, field) for field in FLAGS},
                 **({"trips": [list(x) for x in plan.variant.trips]} if plan.variant.trips else {}),
+                **({"as_jit": True} if plan.variant.as_jit else {}),
                 "barriers": schedule.guards._asdict(),
             },
             "arguments": arguments,

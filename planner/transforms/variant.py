@@ -42,6 +42,14 @@ class Variant(NamedTuple):
     """The first scope and the count of each loop that the user has given one."""
     factors: tuple[int, ...] = ()
     """A saved plan's `factor_counts`, which say which of its operations are unreduced."""
+    as_jit: bool = False
+    """Whether it has only the rewrites that XLA makes too, as an estimate does."""
+
+    @classmethod
+    def of_jit(cls, request: PlanRequest) -> "Variant":
+        """The program as `jax.jit` would compile it."""
+        trips = stated_trips(request.graph(True), request.options.constraints)
+        return cls(annotations=True, hoisted=False, deferred=False, trips=trips, as_jit=True)
 
     @classmethod
     def quickest(cls, request: PlanRequest) -> "Variant":
@@ -64,6 +72,8 @@ class Variant(NamedTuple):
         graph, devices = request.graph(self.annotations, self.narrow), request.target.mesh.size
         counted = {op.detail[0] for op in loops(graph)}
         graph = with_trips(graph, {scope: (n, True) for scope, n in self.trips if scope in counted})
+        if self.as_jit:
+            return join_rolls(graph) if devices > 1 else graph
         graph = update_in_place(fold_scatters(graph))
         if devices > 1 and not self.narrow:
             for widen in _WIDENINGS:

@@ -1,0 +1,1 @@
+"""Sets estimates and plans beside what the CPU and CUDA compilers make of them."""

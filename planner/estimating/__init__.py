@@ -1,0 +1,1 @@
+"""Works out what `jax.jit` would make of a step, with no search and no compiler."""

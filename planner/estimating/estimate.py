@@ -1,0 +1,93 @@
+"""From a request to the plan that `jax.jit` would run: propagate, partition and simulate."""
+
+from collections.abc import Iterable
+
+from jax.sharding import PartitionSpec
+
+from planner.constraints.demands import Wanted
+from planner.errors import PlannerError
+from planner.estimating.network import build_network
+from planner.estimating.partitioner import partition
+from planner.estimating.propagation import propagate
+from planner.frontend import shardings
+from planner.frontend.boundary import Boundary
+from planner.frontend.constraints import Constraint, DataParallel, Forbid, IgnoreAnnotations
+from planner.frontend.request import Given, PlanRequest
+from planner.lowering.as_jit import JitExecutable
+from planner.schedule.instructions import Schedule
+from planner.schedule.simulator import Simulator
+from planner.searching.plan_data import PlanData
+from planner.searching.preparation import Prepared, prepare
+from planner.transforms.variant import Variant
+
+NEEDS_A_SEARCH = (DataParallel, Forbid, IgnoreAnnotations)
+"""The constraints that are no shardings of arguments or results."""
+
+
+def check_constraints(constraints: Iterable[Constraint]) -> None:
+    for each in constraints:
+        if isinstance(each, NEEDS_A_SEARCH):
+            raise PlannerError(
+                f"An estimate was given {each!r}, which only a search can meet: jax.jit has "
+                "nothing like it. Give shardings, Pin or BatchOn instead, or use planner.search."
+            )
+
+
+def estimated(request: PlanRequest, variant: Variant | None = None) -> PlanData:
+    """The plan has none of the planner's rewrites, barriers or buckets, and need not fit."""
+    check_constraints(request.options.constraints)
+    prepared = prepare(request, variant or Variant.of_jit(request))
+    target, graph = request.target, prepared.workload.graph
+    given = _given(prepared)
+    network = build_network(prepared.workload.program, given, target.sizes)
+    propagate(network, [network.of_edge[edge] for edge in graph.arguments + graph.results])
+    schedule = partition(prepared.workload, network, prepared.prices, target.backend.fusion)
+    timeline, boundary = Simulator(prepared.prices).run(schedule), _boundary(prepared, schedule)
+    stated = [edge in given for edge in graph.arguments + graph.results]
+    return PlanData(
+        request,
+        prepared.variant,
+        schedule,
+        timeline,
+        boundary,
+        JitExecutable(request, schedule, boundary, stated),
+        memory_limit=request.options.usable_bytes or request.options.memory_limit,
+        profile=target.profile.name,
+        gap=None,
+        timed_out=False,
+        notes=tuple(prepared.notes),
+    )
+
+
+def _given(prepared: Prepared) -> dict[int, Wanted]:
+    """By edge. As in a search, a constraint on an array of the state holds on its way out too."""
+    graph, request, wanted = prepared.workload.graph, prepared.request, prepared.demands.wanted
+    given = {edge: layout for edge, (layout, _) in wanted.items()}
+    for argument, result in prepared.demands.state.items():
+        ours, theirs = graph.arguments[argument], graph.results[result]
+        if ours in given and request.in_shardings[argument] is None:
+            given.setdefault(theirs, given[ours])
+    return given
+
+
+def _boundary(prepared: Prepared, schedule: Schedule) -> Boundary:
+    request, graph = prepared.request, schedule.graph
+
+    def spec(edge: int, given: Given) -> PartitionSpec:
+        if given is not None and PartitionSpec.UNCONSTRAINED not in shardings.spec_of(given):
+            return shardings.spec_of(given)
+        return schedule.buffers[schedule.at_edge(edge)].sharding.spec()
+
+    def layout(edge: int) -> object:
+        return schedule.buffers[schedule.at_edge(edge)].sharding
+
+    ins = map(spec, graph.arguments, request.in_shardings)
+    outs = map(spec, graph.results, request.out_shardings)
+    state = {
+        argument: result
+        for argument, result in prepared.pairs.items()
+        if layout(graph.arguments[argument]) == layout(graph.results[result])
+    }
+    arguments = list(zip(request.signature.arrays, ins, strict=True))
+    results = list(zip(prepared.results, outs, strict=True))
+    return Boundary(request.target.own_mesh, request.paths, arguments, results, state)
