@@ -155,8 +155,9 @@ def _scope_weights(graph: Graph, least: Sequence[float]) -> list[float]:
         if op.kind is OpKind.REGION:
             shares = [float(graph.scopes[scope].trips) for scope in op.detail]
             if graph.scopes[op.detail[0]].kind == "cond":
-                most = max(work[scope] for scope in op.detail)
-                shares = [max((work[s] / most) ** 4, 1e-3) if most else 1.0 for s in op.detail]
+                most = max(work[s] * trips for s, trips in zip(op.detail, shares, strict=True))
+                parts = ((work[s] / most) ** 4 if most else 1.0 for s in op.detail)
+                shares = [max(part * n, 1e-3) for part, n in zip(parts, shares, strict=True)]
                 shares = [share / sum(shares) for share in shares]
             for scope, share in zip(op.detail, shares, strict=True):
                 runs[scope] = runs[op.scope] * max(share, 1e-6)

@@ -127,7 +127,8 @@ class Trips:
     """Prices the `while` loops that match `where` at `count` trips. It changes no result.
 
     `where` is a glob on a loop's source line, such as `solver.py:40`, or on a name: that of its
-    test, of its body, or of a `jax.jit` or `jax.named_scope` around it.
+    test, of its body, or of a `jax.jit` or `jax.named_scope` around it. Loops inside a
+    `shard_map` or a `shardable` match too.
     """
 
     count: int

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from planner import compat
 from planner.graph.ir import Context, DataFlowEdge, EdgeKind, Graph, Op, OpKind, Phase, Scope, Type
+from planner.graph.modules import OwnLowering
 from planner.graph.opening import opened_primitive
 from planner.graph.prune import prune
 from planner.graph.trips import count_trips
@@ -102,7 +103,7 @@ class _Builder:
         self.scopes = [Scope(-1, "function", 1, ())]
         self.edges: list[DataFlowEdge] = []
         self._repeatable: dict[Any, list[Op]] = {}
-        self._opened: dict[Any, list[tuple[Any, Any]]] = {}
+        self._opened: dict[Any, list[tuple[OwnLowering, Any]]] = {}
         self._type_of, self._phase = functools.cache(type_of), functools.cache(_phase)
 
     def function(self, closed: Any) -> Graph:
@@ -176,12 +177,15 @@ class _Builder:
         if name in INLINED or name in REGIONS:
             nested = {"scan": self.scan, "while": self.loop, "cond": self.branch}
             return nested.get(name, self.call)(eqn, operands, at.within(eqn))
-        if not (self.narrow or self.is_known(eqn.primitive)) and (inside := self.opened(eqn)):
+        own, inside = (
+            (None, None) if self.narrow or self.is_known(eqn.primitive) else self.opened(eqn)
+        )
+        if inside:
             return self.inline(inside, operands, at.within(eqn))
         if name == "device_put" and len(operands) > 1 and not self.narrow:
             leaves = (self.equation(_leaf(eqn, n), [v], at) for n, v in enumerate(operands))
             return [result for (result,) in leaves]
-        results = self.primitive(eqn, tuple(operands), at)
+        results = self.primitive(eqn, tuple(operands), at, own)
         if name == "device_put":
             return self.pins(results, params["devices"], eqn, at)
         # Under Explicit axes JAX itself writes replicated shardings here, so those say nothing.
@@ -190,16 +194,18 @@ class _Builder:
             return self.pins(results, [typed], eqn, at)
         return results
 
-    def opened(self, eqn: JaxprEqn) -> Any | None:
-        """`opened_primitive`, which lowers twice, only once for equations that are alike."""
+    def opened(self, eqn: JaxprEqn) -> tuple[OwnLowering, Any | None]:
+        """With `opened_primitive`, which is slow, and so runs once for equations that are alike."""
         alike = self._opened.setdefault((eqn.primitive, *(var.aval for var in eqn.invars)), [])
-        for params, found in alike:
-            if all(params.get(name) is value for name, value in eqn.params.items()):
-                return found
-        alike.append((eqn.params, opened_primitive(eqn)))
-        return alike[-1][1]
+        for own, found in alike:
+            if all(own.eqn.params.get(name) is value for name, value in eqn.params.items()):
+                return own, found
+        alike.append((own := OwnLowering(eqn), opened_primitive(own)))
+        return alike[-1]
 
-    def primitive(self, eqn: JaxprEqn, operands: tuple[int, ...], at: _Position) -> list[int]:
+    def primitive(
+        self, eqn: JaxprEqn, operands: tuple[int, ...], at: _Position, own: OwnLowering | None
+    ) -> list[int]:
         """Adds an operation, unless it repeats one that XLA would merge it with."""
         if eqn.primitive.name == "mul" and isinstance(eqn.invars[0], Literal):
             operands = operands[::-1]  # between two scalars, a partial sum passes through the first
@@ -208,7 +214,7 @@ class _Builder:
             if earlier.eqn.params == eqn.params:
                 return list(earlier.results)
         results = [self.value(var) for var in eqn.outvars]
-        self.ops.append(Op(OpKind.PRIMITIVE, operands, tuple(results), *at, eqn))
+        self.ops.append(Op(OpKind.PRIMITIVE, operands, tuple(results), *at, eqn, detail=own))
         if eqn.primitive.name in _MERGED:
             self._repeatable.setdefault(key, []).append(self.ops[-1])
         return results

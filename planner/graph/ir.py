@@ -52,6 +52,7 @@ class OpKind(Enum):
     """What an operation is. Saved plans hash these names."""
 
     PRIMITIVE = auto()
+    """If it has no rule, `detail` may be its `OwnLowering`, and if it has a body, `StatedTrips`."""
     SOURCE = auto()
     SINK = auto()
     REGION = auto()
@@ -152,7 +153,7 @@ class Scope(NamedTuple):
     kind: str
     """"function", "scan", "while" or "cond"."""
     trips: int
-    """For each run of the parent. An unknown count is one."""
+    """For each run of the parent. A branch has one, or none if all it does is raise an error."""
     edges: tuple[int, ...]
     """Its region's edges."""
     counted: bool = True
@@ -229,8 +230,10 @@ class Graph:
         for op, cost in zip(reversed(self.ops), reversed(costs), strict=True):
             totals[op.scope] += cost
             if op.kind is OpKind.REGION:
-                is_cond = self.scopes[op.detail[0]].kind == "cond"
-                for scope in [max(op.detail, key=totals.__getitem__)] if is_cond else op.detail:
+                taken = op.detail
+                if self.scopes[taken[0]].kind == "cond":
+                    taken = [max(taken, key=lambda n: (self.scopes[n].trips, totals[n]))]
+                for scope in taken:
                     trips[scope] = self.scopes[scope].trips
                     totals[op.scope] += trips[scope] * totals[scope]
         runs = [1]

@@ -5,16 +5,18 @@ is taken to be even: `top_k` and `argmax` choose each index in turn, and all dev
 """
 
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive
 from numpy.typing import NDArray
 
 from planner import compat
 from planner.graph.build import build_graph
 from planner.graph.ir import EdgeKind, Graph, Op, OpKind, spec_axes
+from planner.graph.trips import with_stated_trips
 
 _MOST_ELEMENTS = 2**24
 """A larger array is taken as unknown, to bound the time and memory of evaluating it."""
@@ -28,10 +30,19 @@ _CHOICES = {"top_k": 1, "argmax": 0, "argmin": 0}
 
 
 class Frame:
-    """The graph of a function, or of the body of `op`, a `shard_map` in the `outer` frame."""
+    """The graph of a function, or of the body of `op`, a `shard_map` in the `outer` frame.
 
-    def __init__(self, graph: Graph, outer: "Frame | None" = None, op: Op | None = None) -> None:
-        self.graph, self.outer, self.op = graph, outer, op
+    In the bodies within it, a primitive that is not `is_known` is opened if it can be.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        outer: "Frame | None" = None,
+        op: Op | None = None,
+        is_known: Callable[[Primitive], bool] = lambda primitive: True,
+    ) -> None:
+        self.graph, self.outer, self.op, self.is_known = graph, outer, op, is_known
         self.sizes: Mapping[str, int] = {}
         """The size of each mesh axis that is manual here."""
         if outer is not None and op is not None:
@@ -43,8 +54,15 @@ class Frame:
     def inside(self, op: Op) -> "Frame":
         key = (id(op.eqn), *op.operands)
         if key not in self._bodies:
-            self._bodies[key] = Frame(build_graph(op.eqn.params["jaxpr"]), self, op)
+            self._bodies[key] = Frame(
+                self.body(op, op.eqn.params["jaxpr"]), self, op, self.is_known
+            )
         return self._bodies[key]
+
+    def body(self, op: Op, jaxpr: Any, *, annotations: bool = True) -> Graph:
+        """The graph of the code that one of its operations runs."""
+        graph = build_graph(jaxpr, annotations=annotations, is_known=self.is_known)
+        return with_stated_trips(graph, op.detail or ())
 
     def known(self, value: int, *, last: bool) -> NDArray[Any] | None:
         """The value on the first device or on the `last`, in the first trip of its loops."""

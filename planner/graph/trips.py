@@ -20,6 +20,10 @@ _SAME_TRUTH = ("broadcast_in_dim", "convert_element_type", "copy", "reduce_and",
 _DEEPEST_TEST = 12
 _SAME_INTEGER = ("broadcast_in_dim", "convert_element_type", "copy", "stage")
 
+StatedTrips = tuple[tuple[int, ...], ...]
+"""The counts that the user has given. Each row is the path to a loop, and then its count. A path is
+the index of each operation whose body holds the loop, outermost first, and its own first scope."""
+
 
 def count_trips(graph: Graph, *, guess: bool) -> Graph:
     """`graph` with each loop's count. Without `guess`, one that is not exact is one trip."""
@@ -52,6 +56,22 @@ def with_trips(graph: Graph, counts: Mapping[int, tuple[int, bool]]) -> Graph:
         for number in (test, test + 1):
             scopes[number] = scopes[number]._replace(trips=trips, counted=counted)
     return replace(graph, scopes=tuple(scopes)) if counts else graph
+
+
+def with_stated_trips(graph: Graph, rows: StatedTrips) -> Graph:
+    """`graph` with the counts of its own loops. A body's go in its operation's `detail`."""
+    own, inner = {op.detail[0] for op in loops(graph)}, dict[int, StatedTrips]()
+    for first, *rest in rows:
+        if len(rest) > 1:
+            inner[first] = (*inner.get(first, ()), tuple(rest))
+    if inner:
+        ops = (
+            op._replace(detail=inner[index]) if index in inner and op.primitive else op
+            for index, op in enumerate(graph.ops)
+        )
+        graph = replace(graph, ops=tuple(ops))
+    counts = {row[0]: (row[1], True) for row in rows if len(row) == 2 and row[0] in own}
+    return with_trips(graph, counts)
 
 
 def _bound(graph: Graph, test: int, *, negated: bool, depth: int = 0) -> int | None:

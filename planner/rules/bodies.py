@@ -4,19 +4,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from planner.graph.build import build_graph
 from planner.graph.ir import Graph, Op, OpKind, Type
 from planner.graph.known import Frame
 from planner.hardware.collectives import ALL_REDUCE
 from planner.rules.factors import Body, Call, Exchange, OpShardingRule, Split, joined
 
-_TRIPS = ". Give its count with planner.Trips"
+LOOP = "The while loop"
+"""What `doubts` calls a loop whose count is unknown."""
 
 
 def opened(rule: OpShardingRule, call: Call, jaxpr: Any) -> OpShardingRule:
     """`rule`, priced by the `jaxpr` that its operation runs. A split divides all of that evenly."""
-    graph, factors = build_graph(jaxpr, annotations=False), tuple(range(len(rule.sizes)))
-    rules = call.site.rules_in(Frame(graph))
+    frame, factors = call.site.frame, tuple(range(len(rule.sizes)))
+    graph = frame.body(call.site.op, jaxpr, annotations=False)
+    rules = call.site.rules_in(Frame(graph, is_known=frame.is_known))
     body = Body(graph, rules, (factors,) * len(graph.ops), (factors,) * len(graph.types))
     return replace(rule, body=body, flops=rule.flops if rule.kernel else body.flops)
 
@@ -38,10 +39,10 @@ def doubts(graph: Graph, rules: tuple[OpShardingRule, ...]) -> Iterator[tuple[st
         elif op.kind is OpKind.REGION and not graph.scopes[op.detail[0]].counted:
             trips = graph.scopes[op.detail[0]].trips
             reason = f"is counted as {trips} trip{'s' * (trips != 1)}, but when it stops is unknown"
-            yield "The while loop", op.source(), reason + _TRIPS
+            yield LOOP, op.source(), f"{reason}. Give its count with planner.Trips"
         if rule.body and not rule.kernel and not (rule.doubt and op.primitive == "shardable"):
             for name, source, reason in doubts(rule.body.graph, rule.body.rules):
-                yield name, source or op.source(), reason.removesuffix(_TRIPS)
+                yield name, source or op.source(), reason
 
 
 def _name(op: Op) -> str:

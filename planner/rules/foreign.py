@@ -1,9 +1,11 @@
 """Operations whose inside the planner cannot see: callbacks, and primitives that have no rule."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 
 from planner import compat, tuning
-from planner.graph.opening import is_plain_xla
+from planner.graph.modules import OwnLowering
 from planner.hardware.collectives import ALL_REDUCE
 from planner.rules.factors import (
     WHOLE,
@@ -53,13 +55,17 @@ def unknown(call: Call) -> OpShardingRule:
 
 
 def propagated(call: Call) -> OpShardingRule:
-    """The same, but left to XLA if it lowers to operations that XLA can split.
+    """The same, but priced by the matmuls that it lowers to, and left to XLA if XLA can split it.
 
     Any split then gives the right result. Those are offered that cut a dimension of the first
     result, and the operands' dimensions that have its place and its length.
     """
     rule, arrays = unknown(call), call.operands + call.results
-    if not call.results or any(t.opaque for t in arrays) or not is_plain_xla(call.site.op.eqn):
+    own: OwnLowering = call.site.op.detail or OwnLowering(call.site.op.eqn)
+    if flops := own.flops:
+        doubt = "is priced only by the matmuls that it lowers to. Give it a Rule with `flops`"
+        rule = replace(rule, flops=flops, doubt=doubt)
+    if not call.results or any(t.opaque for t in arrays) or not own.is_plain_xla:
         return rule
     factors, shape = Factors(), call.results[0].shape
     kept = [
@@ -73,7 +79,7 @@ def propagated(call: Call) -> OpShardingRule:
         ]
         for side in (call.operands, call.results)
     )
-    return factors.rule(ins, outs, doubt=rule.doubt)
+    return factors.rule(ins, outs, flops=rule.flops, doubt=rule.doubt)
 
 
 RULES = dict.fromkeys(("debug_callback", "debug_print", "io_callback", "pure_callback"), callback)

@@ -119,12 +119,15 @@ class RuleBook:
         self._narrowed = narrowed
         self._built_in = BUILT_IN | narrow.RULES if narrowed else BUILT_IN
         self._known: dict[Any, OpShardingRule] = {}
-        self._frame = functools.cache(Frame)
+        self._frame = functools.cache(functools.partial(Frame, is_known=self._is_known))
         self._constraint = functools.cache(manual.constraint)
         self._identity = functools.cache(_identity)
 
     def rule(self, graph: Graph, op: Op) -> OpShardingRule:
         return self._rule(self._frame(graph), op)
+
+    def _is_known(self, primitive: Primitive) -> bool:
+        return self._narrowed or has_rule(primitive) or primitive.name in _PRICED
 
     def _rules_in(self, frame: Frame) -> tuple[OpShardingRule, ...]:
         return tuple(self._rule(frame, op) for op in frame.graph.ops)
@@ -146,7 +149,7 @@ class RuleBook:
         call = Call(op.primitive, operands, results, op.eqn.params, Site(frame, op, self._rules_in))
         if _is_steered(op, frame):
             return self._of_primitive(call)
-        key = (op.eqn.primitive, operands, results, tuple(op.eqn.params.items()))
+        key = (op.eqn.primitive, operands, results, tuple(op.eqn.params.items()), op.detail)
         try:
             found = self._known.get(key)
         except TypeError:  # a parameter that cannot be hashed

@@ -14,7 +14,7 @@ from jax.interpreters import batching, mlir
 from planner import compat
 from planner.errors import PlannerError
 from planner.graph.build import type_of
-from planner.rules.bodies import doubts, opened
+from planner.rules.bodies import LOOP, doubts, opened
 from planner.rules.factors import Call, OpShardingRule
 from planner.rules.rule import Rule, instantiate, transposed
 
@@ -145,7 +145,7 @@ def _rule(call: Call) -> OpShardingRule:
         return opened(rule, call, jaxpr)
     priced = opened(replace(rule, kernel=None, doubt=""), call, jaxpr)
     assert priced.body is not None
-    if not any(doubts(priced.body.graph, priced.body.rules)):
+    if all(name == LOOP for name, _, _ in doubts(priced.body.graph, priced.body.rules)):
         return priced
     if priced.flops < rule.flops:
         priced = replace(rule, body=priced.body)

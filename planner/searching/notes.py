@@ -1,25 +1,16 @@
 """What a plan must say about its program."""
 
-import math
 import warnings
-from collections import Counter
-from collections.abc import Mapping
 
 from planner.analysis.program import Program
-from planner.analysis.workload import Workload
 from planner.errors import PlannerWarning
 from planner.graph.ir import OpKind
 from planner.rules.bodies import doubts
 from planner.rules.registry import has_rule
 
-_WORTH_A_NOTE = 0.05
-"""Of the FLOPs that a device would do if all were shared."""
-_LISTED = 3
 
-
-def program_notes(workload: Workload, sizes: Mapping[str, int]) -> list[str]:
-    program = workload.program
-    return [*doubt_notes(program), *_rule_notes(program), *_fallback_notes(workload, sizes)]
+def program_notes(program: Program) -> list[str]:
+    return [*doubt_notes(program), *_rule_notes(program)]
 
 
 def doubt_notes(program: Program) -> dict[str, str]:
@@ -47,20 +38,3 @@ def _rule_notes(program: Program) -> list[str]:
                 stacklevel=2,
             )
     return list(notes.values())
-
-
-def _fallback_notes(workload: Workload, sizes: Mapping[str, int]) -> list[str]:
-    """On the largest operations that have a rule, but that no axis of this mesh can split."""
-    graph, total, repeated = workload.graph, 0.0, Counter[str]()
-    for index, (op, rule) in enumerate(zip(graph.ops, workload.program.rules, strict=True)):
-        if not rule.flops:
-            continue
-        total += rule.flops * graph.runs[op.scope]
-        divisors = workload.padding.divisors(index)
-        if sizes and all(size % count for size in divisors for count in sizes.values()):
-            repeated[f"{op.primitive} at {op.source()}"] += int(rule.flops * graph.runs[op.scope])
-    return [
-        f"{what} runs replicated: no axis divides a dimension along which it can be split."
-        for what, flops in repeated.most_common(_LISTED)
-        if flops > _WORTH_A_NOTE * total / math.prod(sizes.values())
-    ]

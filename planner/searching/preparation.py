@@ -62,7 +62,7 @@ class Prepared:
 
     @cached_property
     def notes(self) -> list[str]:
-        return program_notes(self.workload, self.request.target.sizes)
+        return program_notes(self.workload.program)
 
     @property
     def results(self) -> list[Abstract]:

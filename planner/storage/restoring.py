@@ -104,7 +104,7 @@ def _timeline(prepared: Prepared, schedule: Schedule, saved: Document) -> Timeli
 def _variant(saved: Document) -> Variant:
     flags = {field: saved["program"].get(field, False) for field in (*saving.FLAGS, "as_jit")}
     flags["narrow"] = saved["program"].get("narrow", True)
-    trips = tuple((scope, count) for scope, count in saved["program"].get("trips", ()))
+    trips = tuple(map(tuple, saved["program"].get("trips", ())))
     return Variant(**flags, trips=trips, factors=factor_counts(saved["operations"]))
 
 

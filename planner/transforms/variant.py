@@ -6,7 +6,7 @@ from planner.analysis.program import Program
 from planner.backend import optimization
 from planner.frontend.request import PlanRequest
 from planner.graph.ir import Graph
-from planner.graph.trips import loops, with_trips
+from planner.graph.trips import StatedTrips, with_stated_trips
 from planner.transforms.casts import hoist_casts
 from planner.transforms.checks import shrink_checks
 from planner.transforms.ffts import stage_ffts
@@ -38,8 +38,7 @@ class Variant(NamedTuple):
     """Whether recomputation waits for the part of the backward pass that needs it."""
     narrow: bool = False
     """Whether it has a narrow graph and `rules/narrow.py`'s rules, as only a saved plan may."""
-    trips: tuple[tuple[int, int], ...] = ()
-    """The first scope and the count of each loop that the user has given one."""
+    trips: StatedTrips = ()
     factors: tuple[int, ...] = ()
     """A saved plan's `factor_counts`, which say which of its operations are unreduced."""
     as_jit: bool = False
@@ -70,8 +69,7 @@ class Variant(NamedTuple):
     def rewritten(self, request: PlanRequest) -> Graph:
         """The request's graph after the transforms that come before `program`'s."""
         graph, devices = request.graph(self.annotations, self.narrow), request.target.mesh.size
-        counted = {op.detail[0] for op in loops(graph)}
-        graph = with_trips(graph, {scope: (n, True) for scope, n in self.trips if scope in counted})
+        graph = with_stated_trips(graph, self.trips)
         if self.as_jit:
             return join_rolls(graph) if devices > 1 else graph
         graph = update_in_place(fold_scatters(graph))

@@ -259,6 +259,40 @@ def test_work_that_could_not_be_split_is_said_first_with_its_line_and_cause(tmp_
     assert str(planner.search(jnp.matmul, GPUS).plan(*args)).startswith("Plan for")
 
 
+def test_the_neighbours_that_it_keeps_whole_are_counted_with_it():
+    def fn(x):
+        return jnp.tanh(lax.cummax(jnp.exp(x) * x)) + x
+
+    plan = planner.search(fn, GPUS).plan(shaped(2**26))
+    # Half of the replicated traffic is that of the product before it.
+    assert re.match(r"8\d% of this step is repeated work .*: cummax at ", str(plan))
+    assert str(plan).count("replicated") == 1
+
+
+def test_the_branch_of_a_check_that_passes_is_the_one_that_is_priced():
+    def checked(x):
+        return eqx.error_if(x, x[0, 0] > 0, "positive")
+
+    plan = planner.search(checked, GPUS).plan(shaped(2**14, 2**10))
+    graph, events = plan._data.schedule.graph, plan._data.timeline.events
+    runs = {
+        each.runs for each in events if graph.ops[each.instruction.op].primitive == "pure_callback"
+    }
+    assert runs == {0}
+
+
+def test_a_batch_of_checks_takes_one_all_reduce_while_it_passes():
+    @jax.vmap
+    def checked(x, code):
+        return eqx.branched_error_if(x, code > 0, code, ["fine", "first", "second"])
+
+    x, codes = array(64, 16), np.zeros(64, np.int32)
+    plan = check(checked, x, codes, mesh=mesh_of(8), in_shardings=P("x"))
+    assert [each.kind for each in plan.collectives] == ["all_reduce"]
+    graph = plan._data.schedule.graph
+    assert [graph.runs[op.scope] for op in graph.ops if op.primitive == "reduce_max"] == [0]
+
+
 def test_a_plan_with_halos_and_padding_is_saved_and_loaded(tmp_path):
     def fn(x):
         return jnp.fft.rfft2(jnp.roll(x, 1, 0)[1:]).real

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.sharding import PartitionSpec as P
 
 import planner
+from planner import compat
 from planner.errors import PlannerWarning
-from tests.helpers import FLOPS, array, check, is_split, mesh_of, plain
+from tests.helpers import FLOPS, abstract_mesh, array, check, is_split, mesh_of, plain
 
 X, W = array(64, 8), array(8, 4)
 
@@ -89,3 +91,40 @@ def test_the_gradient_of_equinoxs_checkpointed_loop():
 
     plan = check(jax.grad(loss), array(8, 8), X, mesh=mesh_of(8))
     assert is_split(plan.in_shardings[1])
+
+
+def convolved(x, w):
+    return jax.lax.conv(x.reshape(64, 2, 4), w.reshape(8, 2, 2), (1,), "VALID")
+
+
+@pytest.mark.parametrize(
+    ("lowering", "flops"), [(layer, 2 * 64 * 8 * 4), (convolved, 2 * 64 * 8 * 3 * 2 * 2)]
+)
+def test_one_that_cannot_be_opened_is_priced_by_its_products(lowering, flops):
+    with pytest.warns(PlannerWarning, match="left to XLA"):
+        plan = check(library_primitive(lowering, None).bind, X, W, mesh=mesh_of(8), profile=plain())
+    assert plan.compute_seconds == pytest.approx(flops / 8 / FLOPS, rel=1e-3)
+
+
+def test_it_is_lowered_once_for_each_platform():
+    lowerings = []
+    primitive = library_primitive(layer, jnp.matmul)
+
+    def counted(x, w):
+        lowerings.append(x.shape)
+        return layer(x, w)
+
+    mlir.register_lowering(primitive, mlir.lower_fun(counted, multiple_results=False))
+    with pytest.warns(PlannerWarning, match="left to XLA"):
+        planner.search(primitive.bind, abstract_mesh(8), profile=plain()).plan(X, W)
+    assert len(lowerings) == len(compat.PLATFORMS)
+
+
+def test_it_is_opened_in_a_shard_map_too():
+    primitive, mesh = library_primitive(layer, layer), mesh_of(8)
+    specs = {"in_specs": (P("x"), P()), "out_specs": P("x"), "check_vma": False}
+    plan = check(
+        jax.shard_map(primitive.bind, mesh=mesh, **specs), X, W, mesh=mesh, profile=plain()
+    )
+    assert plan.seconds == pytest.approx(2 * 64 * 8 * 4 / 8 / FLOPS, rel=1e-3)
+    assert "uncertain" not in str(plan)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 import planner
 from planner import Trips
@@ -98,3 +99,32 @@ def test_the_bound_is_read_under_vmap_too():
         return jax.vmap(looping(lambda n, more: (n < 7) & more), (0, None))(x, w)
 
     assert trips(batched) == 7
+
+
+def mapped(fn):
+    return jax.shard_map(fn, mesh=abstract_mesh(8), in_specs=(P(), P()), out_specs=P())
+
+
+def declared(fn):
+    return planner.shardable(fn, "i j, j k -> i j", whole="i j k")
+
+
+@pytest.mark.parametrize("wrap", [mapped, declared, lambda fn: mapped(declared(fn))])
+def test_trips_reaches_the_loops_in_a_body(wrap, tmp_path):
+    def fn(x, w):
+        with jax.named_scope("first"):
+            x = wrap(two_loops)(x, w)
+        return wrap(two_loops)(x, w)
+
+    def planned(*constraints):
+        return planner.search(fn, abstract_mesh(8), profile=plain(), constraints=constraints).plan(
+            X, W
+        )
+
+    one, plan = planned(Trips(1)), planned(Trips(3, "refine"), Trips(20), Trips(5, "first"))
+    assert plan.seconds / one.seconds == pytest.approx((5 + 5 + 20 + 3) / 4, rel=1e-3)
+    assert "uncertain" not in str(plan) and "planner.Trips" in str(planned())
+    plan.save(tmp_path / "plan.json")
+    with no_solve():
+        loaded = planner.load(tmp_path / "plan.json", fn, abstract_mesh(8), profile=plain())
+        assert loaded.plan(X, W).seconds == pytest.approx(plan.seconds)
