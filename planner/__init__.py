@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `_HOMES`
+    from planner.api.attention import attention as attention
     from planner.api.equinox import filter_search as filter_search
     from planner.api.estimating import estimate as estimate
     from planner.api.loading import load as load
@@ -52,6 +53,7 @@ _HOMES = {
     "Profile": "hardware.profile",
     "Rule": "rules.rule",
     "Trips": "frontend.constraints",
+    "attention": "api.attention",
     "backends": "backend.registry",
     "estimate": "api.estimating",
     "filter_search": "api.equinox",

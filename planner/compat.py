@@ -1,11 +1,14 @@
 """Everything that differs between the JAX versions we support."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+from jax.interpreters import mlir
+from jax.sharding import AxisType
 
 _CALLS = {
     "call": ("call_jaxpr",),
@@ -149,3 +152,59 @@ def is_failed_check(eqn: JaxprEqn) -> bool:
     function = getattr(eqn.params.get("callback"), "callback_func", None)
     name = getattr(function, "__module__", ""), getattr(function, "__name__", "")
     return name in (("equinox._errors", "raises"), ("equinox._errors", "tpu_msg"))
+
+
+def varying_axes(array: Any) -> frozenset[str]:
+    """The manual axes along which JAX takes an array under `shard_map` to differ."""
+    return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+
+class LoweringSite(NamedTuple):
+    """Where an operation is being lowered."""
+
+    platform: str | None
+    """`None` if it is lowered for several."""
+    device: Any | None
+    """One of the devices that will run it, if they are attached."""
+    is_local: bool
+    """Whether its arrays are one device's: there is only one, or all mesh axes are manual."""
+    can_partition: bool
+    """Whether a `custom_partitioning` can split it."""
+    context: Any
+    """The lowering rule's context, in which a `custom_partitioning` can be lowered."""
+
+
+def lowering_site(ctx: Any) -> LoweringSite:
+    """Reads the context that JAX gives to a lowering rule.
+
+    `custom_partitioning` needs a list of devices, which JAX supplies only if it saw one in the
+    program before lowering. But it only counts and numbers them, so any of the client's will do.
+    """
+    module, axes = ctx.module_context, ctx.module_context.axis_context
+    platform, *others = ctx.platforms or module.platforms
+    client, wanted = module.backend, "gpu" if platform in GPU_PLATFORMS else platform
+    is_portable = client is None or module.lowering_parameters.for_export
+    devices = [] if is_portable else [x for x in client.devices() if x.platform == wanted]
+    is_attached = devices and getattr(client, "runtime_type", "") != "compile_only_runtime"
+    device = client.local_devices()[0] if is_attached else None
+    if hasattr(axes, "manual_axes"):
+        is_local, can_partition = set(axes.manual_axes) == set(axes.mesh.axis_names), False
+    else:
+        is_local, can_partition = axes.num_devices == 1, len(devices) >= axes.num_devices
+        if can_partition and axes.device_assignment is None:
+            axes = dataclasses.replace(axes, device_assignment=tuple(devices[: axes.num_devices]))
+            ctx = ctx.replace(module_context=module.replace(axis_context=axes))
+    return LoweringSite(None if others else platform, device, is_local, can_partition, ctx)
+
+
+def lower_untyped(function: Callable[..., Any], ctx: Any, values: Sequence[Any]) -> Any:
+    """Lowers a function of arrays that have only a shape and a dtype: no sharding is in their
+    types, and no manual axis."""
+    ins, outs = (
+        [jax.core.ShapedArray(each.shape, each.dtype) for each in side]
+        for side in (ctx.avals_in, ctx.avals_out)
+    )
+    mesh = jax.sharding.get_abstract_mesh()
+    types = [AxisType.Auto if each is AxisType.Explicit else each for each in mesh.axis_types]
+    with jax.sharding.use_abstract_mesh(mesh.update(axis_types=tuple(types))):
+        return mlir.lower_fun(function)(ctx.replace(avals_in=ins, avals_out=outs), *values)

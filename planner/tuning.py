@@ -84,6 +84,8 @@ LEAST_PADDED_BLOCK = 4
 """Work on fewer elements than this for each device is no reason to pad."""
 WIDEST_AXIS = 64
 """An operation is taken to split evenly only if one dimension takes this many devices, or all."""
+WORTH_BALANCING = 1.05
+"""Devices trade queries of attention if the busiest would else work this many times as long."""
 
 # What a program does not say
 

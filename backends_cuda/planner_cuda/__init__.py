@@ -8,7 +8,10 @@ import numpy as np
 
 from planner import Profile
 from planner.backend import (
+    AttentionCase,
+    AttentionKernel,
     Backend,
+    BlockwiseAttention,
     CostModel,
     Fusion,
     Optimization,
@@ -16,7 +19,7 @@ from planner.backend import (
     Topology,
     has_allocators_limit,
 )
-from planner_cuda import memory, optimizations, rates
+from planner_cuda import attention, memory, optimizations, rates
 from planner_cuda.compiler import allow_without_driver, compile_only_devices, has_driver
 from planner_cuda.costs import CudaCostModel
 
@@ -60,6 +63,12 @@ class CudaBackend(Backend):
 
     def optimizations(self, topology: Topology) -> Sequence[Optimization]:
         return optimizations.under(topology.compiler_options)
+
+    def attention_kernel(self, case: AttentionCase, device: Any | None) -> AttentionKernel:
+        """cuDNN's, where it can. JAX traces that only on a machine with a GPU."""
+        if device is not None and device.platform == "gpu" and attention.can_run(case, device):
+            return attention.CudnnAttention()
+        return BlockwiseAttention(block=512)  # each tile launches several kernels
 
     def may_be_attached(self) -> bool:
         return has_driver()

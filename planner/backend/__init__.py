@@ -13,11 +13,17 @@ from planner.hardware.figures import has_allocators_limit
 from planner.hardware.matmuls import Arithmetic
 from planner.hardware.profile import Link
 from planner.hardware.topology import Level, Request, Span, Topology
+from planner.kernels.blockwise import BlockwiseAttention
+from planner.kernels.contract import AttentionCase, AttentionKernel, Positions
+from planner.kernels.windows import Window
 
 __all__ = [
     "KINDS",
     "Arithmetic",
+    "AttentionCase",
+    "AttentionKernel",
     "Backend",
+    "BlockwiseAttention",
     "Collective",
     "CostModel",
     "Fusion",
@@ -25,11 +31,13 @@ __all__ = [
     "Link",
     "Operation",
     "Optimization",
+    "Positions",
     "Request",
     "Scratch",
     "Slowdowns",
     "Span",
     "Topology",
+    "Window",
     "flags",
     "has_allocators_limit",
 ]

@@ -26,6 +26,8 @@ from planner.hardware.collectives import Collective
 from planner.hardware.costs import CostModel
 from planner.hardware.profile import Profile
 from planner.hardware.topology import Request, Topology
+from planner.kernels.blockwise import BlockwiseAttention
+from planner.kernels.contract import AttentionCase, AttentionKernel
 
 API_VERSION = 1
 
@@ -140,6 +142,13 @@ class Backend:
                 stacklevel=2,
             )
             del options[match[1]]
+
+    def attention_kernel(self, case: AttentionCase, device: Any | None) -> AttentionKernel:
+        """The kernel for one pass of `planner.attention`. The default is plain JAX.
+
+        `device` is one of the attached devices that will run it, or `None` if they are absent.
+        """
+        return BlockwiseAttention()
 
     def may_be_attached(self) -> bool:
         """False if this machine has no such devices. Planning for a `Cluster` then opens none."""

@@ -15,6 +15,7 @@ from planner.frontend.request import PlanRequest
 from planner.frontend.tracing import auto_view, sharding_on, stand_in, under
 from planner.hardware import fields
 from planner.lowering.arrays import with_weak_type_of
+from planner.lowering.attention import kernels_from
 from planner.lowering.emit import emit
 from planner.schedule.instructions import Schedule
 from planner.target.processes import ProcessGroup
@@ -121,7 +122,7 @@ class Executable:
         alike = (
             contextlib.nullcontext() if ProcessGroup.of(mesh).alone else compat.without_locations()
         )
-        with under(self._view(mesh)), alike:
+        with under(self._view(mesh)), alike, kernels_from(self.target.compiler):
             yield
 
     @cached_property
@@ -168,6 +169,6 @@ class Executable:
         platforms = None if isinstance(mesh, Mesh) else [self.target.platform]
         # A plan may pin an order in memory, which JAX does not list among its stable calls.
         orders = jax.export.DisabledSafetyCheck.custom_call("LayoutConstraint")
-        with under(self._view(mesh)):
+        with under(self._view(mesh)), kernels_from(self.target.compiler):
             export = jax.export.export(jitted, platforms=platforms, disabled_checks=[orders])
             return export(*args, **kwargs)

@@ -15,7 +15,7 @@ TESTED_ELSEWHERE = ("custom_partitioning", "pallas_call", "shard_map", *shardabl
 
 
 def is_tested_elsewhere(name):
-    return name in TESTED_ELSEWHERE or name.startswith("dot_product_attention")
+    return name in TESTED_ELSEWHERE or name.startswith(("attention", "dot_product_attention"))
 
 
 def test_every_primitive_has_a_rule_or_a_reason():
