@@ -1,9 +1,10 @@
 """What a primitive with no rule lowers to, which is all that can be known of its inside."""
 
 import contextlib
+import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,9 @@ from jax.extend.mlir import passmanager
 from planner import compat
 
 _NORMALISE = "builtin.module(inline,symbol-dce,canonicalize,cse)"
+_DEFINITION = re.compile(r"\s*(%\w+)(:\d+)? = (.*)")
+_VALUE = re.compile(r"%\w+")
+_KNOWN_TEST = re.compile(r"stablehlo\.compare +(EQ|NE), (\$\d+), (\$\d+), +\w*SIGNED .* tensor<i1>")
 _PRODUCT = re.compile(r"stablehlo\.(dot_general|convolution)\b.*")
 _SHAPE = re.compile(r"tensor<((?:\d+x)*)")
 _CONTRACTED = re.compile(r"contracting_dims = \[([\d, ]*)\]")
@@ -62,6 +66,42 @@ def lowered(eqn: JaxprEqn, function: Callable[..., Any]) -> dict[str, str]:
                     passmanager.PassManager.parse(_NORMALISE).run(module.operation)
                 found[platform] = str(module)
     return found
+
+
+def same_code(first: str, second: str) -> bool:
+    """Whether two modules differ only in the order of constants, and in comparisons of those.
+
+    Lineax's `impl` traces a test of a constant status code, where its lowering works it out.
+    """
+    constants: dict[str, str] = {}
+    return first == second or list(_lines(first, constants)) == list(_lines(second, constants))
+
+
+def _lines(module: str, constants: dict[str, str]) -> Iterator[str]:
+    """Each line but the constants', with other values numbered in order.
+
+    `constants` gives each constant's text its name, and gains those that it lacks.
+    """
+    names, numbers = dict[str, str](), itertools.count()
+
+    def renamed(value: re.Match[str]) -> str:
+        return names.get(value[0]) or names.setdefault(value[0], f"%{next(numbers)}")
+
+    for line in module.splitlines():
+        if line.lstrip().startswith("func.func"):
+            names.clear()
+        if not (defined := _DEFINITION.fullmatch(line)):
+            yield _VALUE.sub(renamed, line)
+            continue
+        code = _VALUE.sub(renamed, defined[3])
+        if test := _KNOWN_TEST.fullmatch(code):
+            holds = (test[2] == test[3]) == (test[1] == "EQ")
+            code = f"stablehlo.constant dense<{str(holds).lower()}> : tensor<i1>"
+        if code.startswith("stablehlo.constant "):
+            names[defined[1]] = constants.setdefault(code, f"${len(constants)}")
+        else:
+            names[defined[1]] = f"%{next(numbers)}"
+            yield code
 
 
 def _flops(product: re.Match[str]) -> float:

@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from planner import compat
-from planner.graph.modules import OwnLowering, lowered
+from planner.graph.modules import OwnLowering, lowered, same_code
 
 
 def opened_primitive(own: OwnLowering) -> Any | None:
@@ -30,7 +30,8 @@ def opened_primitive(own: OwnLowering) -> Any | None:
         inner = compat.opened(jaxpr)[0].eqns
         if types[0] != types[1] or _binds_itself(eqn, inner):
             return None
-        same = own.modules and own.modules.items() <= lowered(eqn, function).items()
+        theirs = own.modules and lowered(eqn, function)
+        same = theirs and all(same_code(own.modules[x], theirs[x]) for x in own.modules)
     except Exception:  # an `impl` may be missing, or be any code at all
         return None
     return jaxpr if same else None

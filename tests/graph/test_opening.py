@@ -128,3 +128,16 @@ def test_it_is_opened_in_a_shard_map_too():
     )
     assert plan.seconds == pytest.approx(2 * 64 * 8 * 4 / 8 / FLOPS, rel=1e-3)
     assert "uncertain" not in str(plan)
+
+
+def test_a_comparison_of_constants_may_be_traced_in_one_and_worked_out_in_the_other():
+    def signed(test):
+        return lambda x, w: jnp.where(test(), layer(x, w), -1.0)
+
+    def traced(code):
+        return signed(lambda: jax.lax.eq(np.int32(code), np.int32(0)))
+
+    lowering = signed(lambda: np.True_)
+    assert "uncertain" not in str(check(library_primitive(lowering, traced(0)).bind, X, W))
+    with pytest.warns(PlannerWarning, match="left to XLA"):
+        check(library_primitive(lowering, traced(1)).bind, X, W)
