@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from planner.graph.edit import Replacement, replace_ops
-from planner.graph.ir import Graph, Op
+from planner.graph.ir import Graph, Op, Type
 from planner.graph.known import Frame
 from planner.rules.dtypes import can_pad
 from planner.transforms.aligned_updates import aligned_update
@@ -34,7 +34,7 @@ _UPDATES: dict[str, _Combine] = {
 _READS = ("dynamic_slice", "gather")
 _LARGE = 4
 """A window whose extent is more than this many times smaller is better written in place."""
-_SPARSEST = 16
+_SPARSEST = 8
 """So is one that has fewer than one in this many of the elements within its extent."""
 
 
@@ -52,11 +52,11 @@ def _rewritten(frame: Frame, op: Op) -> Replacement | None:
     applies = op.primitive == "scatter" and op.eqn.params["update_jaxpr"] is not None  # `.apply`
     if applies or not (0 < part.size < array.size and can_pad(array)):
         return None
-    numbers = op.eqn.params.get("dimension_numbers")
-    is_one_window = is_scatter and len(numbers.update_window_dims) == len(array.shape) == len(
-        part.shape
-    )
-    if array.size > _LARGE * _SPARSEST * part.size and not is_one_window:
+    indices = graph.types[op.operands[1]]
+    is_one_window = is_scatter and _is_one_window(op, array, part)
+    # One row, as in `u.at[0]`, is split well enough by the rules of gathers and scatters.
+    is_one_row = "dimension_numbers" in op.eqn.params and math.prod(indices.shape[:-1]) == 1
+    if (is_one_row or array.size > _LARGE * _SPARSEST * part.size) and not is_one_window:
         return None
     if (window := find_window(frame, op, part.shape)) is None:
         return None
@@ -76,6 +76,11 @@ def _rewritten(frame: Frame, op: Op) -> Replacement | None:
         return _masked(window, combine(old, spread(*arrays)), old)
 
     return write, [op.operands[0], *inputs]
+
+
+def _is_one_window(scatter: Op, array: Type, update: Type) -> bool:
+    window_dims = scatter.eqn.params["dimension_numbers"].update_window_dims
+    return len(window_dims) == len(array.shape) == len(update.shape)
 
 
 def _read(window: Window, shape: tuple[int, ...], array: Any) -> Any:

@@ -140,8 +140,19 @@ def test_constant_indices_in_even_steps_are_a_window(fn):
         lambda u: u.at[np.arange(11, 0, -2)].set(u[:6]),
         lambda u: u.at[np.zeros(6, int)].add(1.0),
         lambda u: u.at[jnp.arange(0, 12, 2), jnp.arange(0, 12, 2)[:, None]].set(u[:6, :6]),
+        lambda u: u[0, :3].at[1].set(u[0, 0]),
+        lambda u: u[:2].at[0].set(u[5]),
     ],
-    ids=["diagonal", "uneven steps", "beyond the end", "backwards", "repeated", "transposed"],
+    ids=[
+        "diagonal",
+        "uneven steps",
+        "beyond the end",
+        "backwards",
+        "repeated",
+        "transposed",
+        "one element",
+        "one row",
+    ],
 )
 def test_other_indices_are_left_to_the_scatter(fn):
     graph = build_graph(jax.make_jaxpr(fn)(array(12, 12)))
