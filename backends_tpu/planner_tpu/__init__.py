@@ -7,6 +7,8 @@ import jax
 
 from planner import Profile
 from planner.backend import (
+    AttentionCase,
+    AttentionKernel,
     Backend,
     CostModel,
     Optimization,
@@ -69,6 +71,14 @@ class TpuBackend(Backend):
             # The compiler fails on another generation's options, so an unknown one gets none.
             return super().optimizations(topology)
         return optimizations.for_topology(topology)
+
+    def attention_kernel(self, case: AttentionCase, device: Any | None) -> AttentionKernel:
+        """Pallas kernels, which are lowered with no chip and no libtpu."""
+        from planner_tpu import attention  # Pallas is slow to import
+
+        if attention.can_run(case):
+            return attention.PallasAttention()
+        return super().attention_kernel(case, device)
 
     def may_be_attached(self) -> bool:
         return compiler.has_chips()

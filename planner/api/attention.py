@@ -67,7 +67,7 @@ def attention(
     if not (query.size and key.size):
         return jnp.zeros_like(query)
     if not isinstance(factor, float):
-        query, factor = (query * factor).astype(query.dtype), 1.0
+        query, factor = _scaled(query, factor), 1.0
     params = {
         "window": window,
         "scale": factor,
@@ -111,6 +111,11 @@ def _varying_alike(*arrays: Any) -> list[Any]:
         jax.lax.pcast(array, tuple(sorted(every - axes)), to="varying") if every - axes else array
         for array, axes in zip(arrays, own, strict=True)
     ]
+
+
+def _scaled(query: jax.Array, factor: jax.Array) -> jax.Array:
+    with jax.numpy_dtype_promotion("standard"):
+        return (query * factor).astype(query.dtype)
 
 
 def _with_blind_rows(output: Any, statistics: Any, value: Any) -> jax.Array:

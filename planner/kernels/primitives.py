@@ -46,7 +46,7 @@ def _forward_types(query: Any, *_: Any, **__: Any) -> list[Any]:
     spec = query.sharding.spec
     statistics = query.update(
         shape=heads_first(query.shape),
-        dtype=jnp.promote_types(query.dtype, jnp.float32),
+        dtype=max(jnp.dtype("float32"), query.dtype, key=lambda each: each.itemsize),
         sharding=query.sharding.update(spec=spec.update(partitions=heads_first(spec.partitions))),
         weak_type=False,
     )

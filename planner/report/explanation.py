@@ -39,6 +39,7 @@ def render(plan: Summary, details: Details) -> str:
         lines += [head, _under(f"repeated over {', '.join(repeated.axes)}: {repeated.reason}")]
     reasons = [x.reason for x in details.replicated] + [x.reason for x in details.repeated]
     lines += [PRICES] * any(" would " in reason for reason in reasons)
+    lines += map(text.printable, details.advice)
     notes = text.sections({"Notes": [(note,) for note in plan.notes]})
     return "\n".join(lines + [notes] * bool(notes))
 

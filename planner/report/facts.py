@@ -167,3 +167,5 @@ class Details:
     at_peak: Sequence[Tensor]
     moments: Sequence[Moment]
     """Evenly spread over the operations, each the fullest of its stretch."""
+    advice: Sequence[str]
+    """Sentences on what would free much of the memory."""

@@ -17,6 +17,7 @@ from planner.schedule.memory import Allocation
 from planner.searching.plan_data import PlanData
 from planner.searching.reasons import Reasons
 from planner.searching.repeats import repeated_work
+from planner.searching.scores import score_advice
 from planner.sharding.specs import Axes, TensorSharding
 
 _LARGE = 0.01
@@ -126,6 +127,7 @@ class PlanReader:
             self._repeated(reasons),
             [tensor for _, tensor in temporaries] + inside,
             self._moments(),
+            score_advice(self.schedule, self.memory),
         )
 
     @cached_property

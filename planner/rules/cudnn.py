@@ -3,10 +3,10 @@
 import math
 
 from planner.graph.ir import Type
+from planner.hardware.matmuls import Attention
+from planner.rules.attention import attention_flops, backward_workspace
 from planner.rules.factors import WHOLE, Call, Dim, Factors, Kernel, OpShardingRule, on_blocks
 
-_BACKWARD = 2.5
-"""The backward kernel runs five matmuls, the scores' among them, to the forward kernel's two."""
 _BIAS, _LENGTHS, _PAGES, _SAVED = 3, slice(4, 8), 8, 10
 """Positions among the operands, which are empty if unused. The backward kernel has three more from
 `_SAVED` on: the softmax's statistics, the forward result and its cotangent."""
@@ -19,11 +19,12 @@ def attention(call: Call) -> OpShardingRule:
     heads_first = call.params["layout"] == 1
     batch, length, heads, width = _heads_third(query, heads_first)
     _, keys, kv_heads, _ = _heads_third(key, heads_first)
-    flops = 2.0 * batch * heads * _scores(call, length, keys) * (width + value.shape[-1])
-    # The backward kernel adds up the query's gradient in float32, and the others' for each head.
-    repeated = (key.nbytes + value.nbytes) * (heads // kv_heads) * (heads > kv_heads)
-    kernel = Kernel(workspace=(4 * query.size + repeated) * backward)
-    flops *= _BACKWARD if backward else 1.0
+    scores = _scores(call, length, keys)
+    flops = attention_flops(batch * heads * scores, width, value.shape[-1], backward)
+    kernel = Kernel(
+        workspace=backward_workspace(query, key, value, heads // kv_heads) * backward,
+        attention=Attention(backward, width, scores / length),
+    )
     factors = Factors(call)
     if fp8 or not call.operands[_PAGES].opaque or call.params.get("score_mod"):
         # These stay whole: float8's scales span the batch, any sequence may use any page, and a

@@ -5,6 +5,7 @@ its groups. Their estimate is the worst case, so if those scalars are known, the
 """
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,11 +13,14 @@ import jax.numpy as jnp
 
 from planner import compat
 from planner.graph.ir import Type
+from planner.hardware.matmuls import Attention
 from planner.rules import ragged
 from planner.rules.factors import Call, Kernel, OpShardingRule, replicated
 from planner.rules.grids import GridCounter
 
 _MEND = "Give it a cost_estimate"
+_ATTENTION = re.compile(r"(?:splash_m[hq]a|_flash_attention)_(fwd|kernel|dq|dkv)")
+"""The names of JAX's attention kernels, and of MaxText's and tokamax's forms of them."""
 
 
 class _Price(NamedTuple):
@@ -42,9 +46,27 @@ def _rule(call: Call, price: _Price) -> OpShardingRule:
     inexact = [each for each in inexact if jnp.issubdtype(each.dtype, jnp.inexact)] or inexact
     # Operands of several types are multiplied in the type of the largest.
     dtype = max(inexact, key=lambda each: (each.size, -each.itemsize)).dtype if inexact else None
-    kernel, aliased = Kernel(price.traffic, dtype=dtype), call.params.get("input_output_aliases")
+    kernel = Kernel(price.traffic, dtype=dtype, attention=_attention(call, inexact, price.flops))
+    aliased = call.params.get("input_output_aliases")
     traits = {"flops": price.flops, "kernel": kernel, "doubt": price.doubt}
     return replicated(call, overwrites=bool(aliased), **traits)
+
+
+def _attention(call: Call, arrays: Sequence[Type], flops: float) -> Attention | None:
+    """Describes splash or flash attention, whose first arrays are the query, key and value."""
+    kernel = compat.opened(call.params["jaxpr"])[0] if "jaxpr" in call.params else None
+    name = call.params.get("name") or (kernel and kernel.debug_info.func_name) or ""
+    match, arrays = _ATTENTION.match(name), [each for each in arrays if len(each.shape) > 1]
+    if not match or len(arrays) < 3 or not flops:
+        return None
+    # Either of an array's last two dimensions may be the sequence.
+    (width, _), (_, keys), (value_width, _) = (sorted(each.shape[-2:]) for each in arrays[:3])
+    least = min(each.size for each in arrays[:3])
+    gradients = sum(each.size >= least for each in call.results)
+    # How many products of each width a score takes. A fused kernel gives the query's gradient too.
+    products = {"dq": (2, 1), "dkv": (2 + (gradients > 2), 2)}.get(match[1], (1, 1))
+    scores = flops / 2 / (products[0] * width + products[1] * value_width)
+    return Attention(match[1] in ("dq", "dkv"), width, min(keys, scores * width / arrays[0].size))
 
 
 def _sends(eqn: Any) -> bool:

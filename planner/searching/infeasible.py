@@ -15,6 +15,7 @@ from planner.searching.draft import DraftPlan
 from planner.searching.fit import MemoryFit
 from planner.searching.preparation import prepare
 from planner.searching.repeats import repeated_work
+from planner.searching.scores import score_advice
 from planner.transforms.variant import Variant
 
 _ANNOTATIONS = "the sharding constraints in the function"
@@ -70,6 +71,7 @@ def does_not_fit(fit: MemoryFit, smallest: DraftPlan, peak: int) -> DoesNotFit:
         f"smallest limit found to work{' before time_limit' * timed_out} is memory_limit={works} "
         f"({text.size(works)}). The largest tensors at its peak, on one device, are:",
         *text.table(_largest(fit, smallest)),
+        *score_advice(smallest.schedule, smallest.timeline.memory),
         *_blame(fit, smallest),
         f"To need less, {', '.join(remedies)}, or use more devices.",
     ]

@@ -45,6 +45,8 @@ def test_values_and_gradients_are_those_of_jax(sizes, options):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_narrow_types(dtype):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        jax.jit(lambda s: causal(*inputs(dtype=dtype), scale=s)).lower(np.float32(0.5))
     compare(inputs(dtype=dtype), TOLERANCE[dtype], is_causal=True)
 
 

@@ -64,6 +64,8 @@ def test_it_splits_by_batch_and_heads_and_costs_its_unmasked_scores(options, sco
     step = planner.search(gradients(**options), abstract_mesh(2, 4), profile=plain())
     plan = step.plan(q, kv, kv)
     assert plan.seconds == pytest.approx(3.5 * 4 * 2 * 16 * scores * 64 / 8 / FLOPS, rel=1e-3)
+    kernels = [rule.kernel for rule in plan._data.schedule.workload.program.rules if rule.kernel]
+    assert [each.attention for each in kernels] == [(n > 0, 64, scores / 1024) for n in range(2)]
     assert {each.spec for each in plan.in_shardings} == {P("x", None, "y")}
     assert plan.peak_bytes < 16 * 2 * 1024 * 16 * 64 * 2 / 8
 

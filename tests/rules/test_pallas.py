@@ -10,9 +10,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import megablox
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention
 from jax.sharding import PartitionSpec as P
 
 import planner
+from planner.graph.build import build_graph
+from planner.rules.registry import RuleBook
 from tests.helpers import FLOPS, abstract_mesh, plain, shaped
 
 TILE = 128
@@ -130,6 +133,29 @@ def test_splash_attention_skips_masked_blocks(blocks):
     # The backward kernels have four products and three, where the forward one has two.
     gradient = jax.grad(lambda *qkv: kernel(*qkv).sum(), (0, 1, 2))
     assert flops(gradient, *QKV) == pytest.approx(4.5 * blocks * BLOCK, rel=0.01)
+
+
+def described(fn, *args):
+    """What each kernel in a function says of itself as attention."""
+    graph, book = build_graph(jax.make_jaxpr(fn)(*args)), RuleBook()
+    kernels = (op for op in graph.ops if op.primitive == "pallas_call")
+    return [book.rule(graph, op).kernel.attention for op in kernels]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_splash_kernels_are_known_as_attention(fused):
+    names = ["q", "kv", "q_dkv", "kv_dkv", *["q_dq", "kv_dq"] * (not fused)]
+    sizes = splash.BlockSizes(**{f"block_{x}": TILE for x in names}, use_fused_bwd_kernel=fused)
+    kernel = attention(MASKS[36], block_sizes=sizes)
+    found = described(jax.grad(lambda *qkv: kernel(*qkv).sum(), (0, 1, 2)), *QKV)
+    assert found == [(n > 0, 128, 36 * TILE / 8) for n in range(3 - fused)]
+
+
+def test_flash_kernels_are_known_as_attention_and_a_matmul_is_not():
+    gradient = jax.grad(lambda *qkv: flash_attention(*qkv).sum(), (0, 1, 2))
+    found = described(gradient, *[shaped(1, HEADS, LENGTH, 64)] * 3)
+    assert found == [(n > 0, 64, LENGTH) for n in range(3)]
+    assert described(matmul, A, B) == [None]
 
 
 def test_layers_with_different_masks_have_different_prices():
