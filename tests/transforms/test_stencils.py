@@ -1,5 +1,7 @@
 """Stencils: ghost cells, updates of the interior, and strided windows."""
 
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,15 @@ from planner.graph.ir import OpKind
 from planner.lowering.replay import bind
 from planner.transforms.fixed_windows import fix_windows
 from planner.transforms.ghost_cells import drop_ghost_cells
-from tests.helpers import array, assert_compiled_as_predicted, check, mesh_of, shaped
+from tests.helpers import (
+    array,
+    assert_compiled_as_predicted,
+    at_random,
+    check,
+    mesh_of,
+    padding_everything,
+    shaped,
+)
 
 
 def rewritten(transform, fn, *args):
@@ -157,3 +167,33 @@ def test_constant_indices_in_even_steps_are_a_window(fn):
 def test_other_indices_are_left_to_the_scatter(fn):
     graph = build_graph(jax.make_jaxpr(fn)(array(12, 12)))
     assert fix_windows(graph) is graph
+
+
+def random_stencil(rng, shape):
+    """Windows of an array with any border, and then an update of any evenly spaced rows."""
+    mode = rng.choice(["constant", "wrap", "edge", "reflect", "symmetric"])
+    widths = [(rng.randrange(3), rng.randrange(3)) for _ in shape]
+    corners = [[rng.randint(0, sum(each)) for each in widths] for _ in range(3)]
+    steps = [rng.randint(1, 2) for _ in shape]
+    starts = [[rng.randrange(3) for _ in shape] for _ in range(3)]
+    kind = rng.choice(["set", "add", "multiply", "max"])
+
+    def stencil(u):
+        p = jnp.pad(u, widths, mode=mode)
+        u = sum(lax.slice(p, at, np.add(at, shape)) * n for n, at in enumerate(corners, 1))
+        written, first, second = (
+            tuple(slice(a, a + n - 2, step) for a, n, step in zip(at, shape, steps, strict=True))
+            for at in starts
+        )
+        return getattr(u.at[written], kind)(jnp.sin(u[first]) - u[second])
+
+    return stencil
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_a_random_stencil_is_right_under_any_plan(seed):
+    rng = random.Random(seed)
+    shape = rng.choice([(24, 16), (21, 18), (33,), (8, 9, 16)])
+    with at_random(seed), padding_everything():
+        check(random_stencil(rng, shape), array(*shape), mesh=mesh_of(2, 4))
