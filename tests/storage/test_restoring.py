@@ -146,8 +146,8 @@ def test_under_another_jax_the_layouts_are_kept_and_the_inside_is_planned_again(
 
 
 def test_a_planner_that_builds_another_graph_plans_the_inside_again(saved, monkeypatch):
-    def swapped(self, eqn, operands, at, primitive=build._Builder.primitive):
-        return primitive(self, eqn, operands[:: -1 if eqn.primitive.name == "mul" else 1], at)
+    def swapped(self, eqn, operands, *rest, primitive=build._Builder.primitive):
+        return primitive(self, eqn, operands[:: -1 if eqn.primitive.name == "mul" else 1], *rest)
 
     path, plan = saved
     monkeypatch.setattr(build._Builder, "primitive", swapped)
