@@ -29,7 +29,7 @@ def project(
         is_filled = True
         for factor in dim:
             count = 0
-            if is_filled and left:
+            if (is_filled or not rule.chained) and left:
                 count = capacity(rule, dim, factor, shape[d], left, sizes)
             axes[factor], left = left[:count], left[count:]
             is_filled = is_filled and ways(axes[factor], sizes) == rule.sizes[factor]

@@ -170,7 +170,7 @@ class _Visit:
         if own is None or len(own) >= len(axes):
             return
         d, dim = next((d, dim) for d, dim in enumerate(end.dims) if factor in dim)
-        majors = dim[: dim.index(factor)]
+        majors = dim[: dim.index(factor)] if self.rule.chained else ()
         if self.network.closed[end.tensor][d] or d in view.spare:
             return
         if any(ways(view.axes[f], self.sizes) != self.rule.sizes[f] for f in majors):

@@ -72,7 +72,7 @@ def _feasible(rule: OpShardingRule, assignment: Assignment, sizes: Sizes) -> Ass
     found = list(assignment)
     for dim in (dim for dims in rule.operands + rule.results for dim in dims if dim[1:]):
         for major, minor in itertools.pairwise(dim):
-            if ways(found[major], sizes) != rule.sizes[major]:
+            if rule.chained and ways(found[major], sizes) != rule.sizes[major]:
                 found[minor] = ()
     order = sorted(range(len(found)), key=lambda factor: factor in rule.sliding)
     while order and rule.exchanges and rule.exchanges(Split(tuple(found), sizes)) is None:

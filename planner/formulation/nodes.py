@@ -103,6 +103,7 @@ def group_nodes(program: Program, padding: Padding, demands: Demands) -> Nodes:
 @functools.lru_cache(maxsize=16)  # an operation asks once for each of its operands
 def _chains(rule: OpShardingRule) -> tuple[tuple[int, int], ...]:
     dims = [dim for each in rule.operands + rule.results for dim in each if len(dim) > 1]
+    dims = dims if rule.chained else []
     return tuple(sorted({pair for dim in dims for pair in itertools.pairwise(dim)}))
 
 

@@ -166,6 +166,9 @@ class OpShardingRule:
     sliding: tuple[int, ...] = ()
     """Factors whose dimensions may differ in length, since `local` fetches the rows it needs.
     It must not rely on what their padding holds."""
+    chained: bool = True
+    """Whether a dimension's minor factor splits only once its major one is used up. If not, `local`
+    must cope with the blocks that their axes cut together, and `exchanges` refuse the rest."""
     exchanges: Callable[[Split], Iterable[Exchange] | None] | None = None
     """Gives the collectives that a split needs, or `None` if that split cannot be done."""
     fixed: tuple[tuple[str, ...] | None, ...] | None = None

@@ -67,6 +67,19 @@ def test_mapped_dimensions_split_too():
     assert plan.collectives == () and plan.in_shardings[0].spec in (P("x", "y"), P("y", "x"))
 
 
+@pytest.mark.parametrize("tool", [planner.search, planner.estimate])
+def test_one_axis_takes_more_query_heads_than_there_are_key_heads(tool):
+    arrays, mesh = inputs(1, 15, heads=12, key_heads=3), mesh_of(6)
+    given = [jax.NamedSharding(mesh, spec) for spec in (P(None, None, "x"), P(), P())]
+    step = tool(CAUSAL, mesh, profile=EAGER, in_shardings=tuple(given))
+    assert_same(step(*arrays), jax.jit(with_gradients(reference, is_causal=True))(*arrays))
+    plan = step.plan(*arrays)
+    assert set(bytes_by_kind(plan.collectives)) <= {"all_reduce", "reduce_scatter"}
+    assert (
+        plan.compute_seconds < 0.25 * tool(CAUSAL, mesh_of(1), profile=EAGER).plan(*arrays).seconds
+    )
+
+
 def on_a_long_sequence(heads, key_heads, mesh, length):
     """A plan for one sequence that arrives split, as a model's other layers would have it."""
     sharding = jax.NamedSharding(mesh, P(None, "x"))
