@@ -13,6 +13,7 @@ from planner.analysis import dimensions
 from planner.analysis.dimensions import CLOSED_OVER, Dimensions
 from planner.analysis.program import Program
 from planner.graph.ir import Phase
+from planner.kernels.primitives import FORWARD
 from planner.rules.factors import joined
 
 
@@ -83,6 +84,8 @@ class DimensionUse:
 
     def _summed(self, index: int) -> set[int]:
         rule = self.program.rules[index]
+        if self.graph.ops[index].primitive == FORWARD.name:
+            return set(rule.operands[0][-3])  # attention sums over the keys' side of the sequence
         return set(joined(sum(rule.operands, ()))) - set(joined(sum(rule.results, ())))
 
     def _is_trained(self, value: int) -> bool:

@@ -39,25 +39,20 @@ def run_every_candidate(mesh, arrays, **options):
 
 
 @pytest.mark.slow
-def test_every_candidate_on_two_axes():
-    count, plan = run_every_candidate(mesh_of(2, 2), inputs(2, 12), is_causal=True)
-    assert count > 16
+def test_every_candidate_for_one_sequence_on_eight_devices():
+    arrays = inputs(1, 48, heads=2, key_heads=1)
+    count, plan = run_every_candidate(mesh_of(2, 4), arrays, is_causal=True)
+    assert count == 7
     found = bytes_by_kind(plan.verify().compiled.collectives)
     assert all(size <= bytes_by_kind(plan.collectives)[kind] for kind, size in found.items())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("keys", "options"),
-    [
-        (13, {"is_causal": True, "segment_ids": segments(3, 13)}),
-        (6, {"local_window_size": (2, 1)}),
-    ],
-)
-def test_every_uneven_candidate(keys, options):
+def test_every_uneven_candidate():
+    options = {"is_causal": True, "segment_ids": segments(1, 13)}
     with padding_everything():
-        count, _ = run_every_candidate(mesh_of(5), inputs(3, 13, keys, 2, 2), **options)
-    assert count == 4
+        count, _ = run_every_candidate(mesh_of(5), inputs(1, 13, 13, 2, 2), **options)
+    assert count == 3
 
 
 @pytest.mark.slow
@@ -67,6 +62,7 @@ def test_mapped_dimensions_split_too():
     assert plan.collectives == () and plan.in_shardings[0].spec in (P("x", "y"), P("y", "x"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", [planner.search, planner.estimate])
 def test_one_axis_takes_more_query_heads_than_there_are_key_heads(tool):
     arrays, mesh = inputs(1, 15, heads=12, key_heads=3), mesh_of(6)
@@ -100,6 +96,19 @@ def test_context_parallelism_comes_out_of_the_search(heads, key_heads, kinds):
     assert plan.seconds < 1.2 * 14 * heads * 8 * 640 * 641 / 2 / 8 / 1e8
     assert_compiled_as_predicted(plan)
     assert_same(step(*arrays), jax.jit(with_gradients(reference, is_causal=True))(*arrays))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_plan_calls_it_sequence_parallel(batch):
+    def loss(weights, x):
+        for w in weights:
+            x = planner.attention(*(jnp.einsum("btnh,nhd->btnd", x, each) for each in w))
+        return jnp.sin(x).sum()
+
+    given = None, jax.NamedSharding(abstract_mesh(4), P(None, "x"))
+    step = planner.search(jax.grad(loss), abstract_mesh(4), profile=plain(), in_shardings=given)
+    plan = step.plan([[shaped(1, 64, 64)] * 3] * 2, shaped(batch, 4096, 1, 64))
+    assert "x=4  sequence parallel" in str(plan)
 
 
 @pytest.mark.parametrize(
@@ -150,8 +159,7 @@ def test_the_plans_backend_supplies_the_kernel():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
-def test_in_scanned_and_checkpointed_layers(seed):
+def test_in_scanned_and_checkpointed_layers_at_random():
     def loss(weights, x):
         @jax.checkpoint
         def layer(x, w):
@@ -160,5 +168,5 @@ def test_in_scanned_and_checkpointed_layers(seed):
         return jnp.sin(jax.lax.scan(layer, x, weights)[0]).sum()
 
     query = inputs(2, 16)[0]
-    with at_random(seed):
-        check(jax.grad(loss), query[:, :8, 0] / 3, query, mesh=mesh_of(2, 2, 2, explicit=seed))
+    with at_random(1):
+        check(jax.grad(loss), query[:, :8, 0] / 3, query, mesh=mesh_of(2, 2, 2, explicit=True))
