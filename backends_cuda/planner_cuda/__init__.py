@@ -36,6 +36,7 @@ class CudaBackend(Backend):
         into_reductions=True,
         transposes_stacks=True,
         scatters_sums=True,
+        merges_sums=True,
         scratch={"conv_general_dilated": 2.0, "select_and_scatter_add": 2.5},
     )
     queue_depth = None

@@ -39,6 +39,7 @@ class TpuBackend(Backend):
         lanes=LANES,
         copies_caches=True,
         scatters_sums=True,
+        merges_sums=True,
     )
     queue_depth = None
     device_order = ("slice_index", "coords", "core_on_chip", "id")

@@ -60,6 +60,8 @@ class Fusion:
     """It copies a cache that a loop updates in place, into an order that suits the attention."""
     scatters_sums: bool = False
     """It makes a reduce-scatter of an all-reduce whose result is then sliced."""
+    merges_sums: bool = False
+    """It adds partial sums before it reduces them, also those that a loop accumulates."""
     packing: float = 1.1
     """Temporaries take this multiple of their size, since they cannot be packed without gaps."""
 

@@ -1,25 +1,30 @@
 """From a request to the plan that `jax.jit` would run: propagate, partition and simulate."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from jax.sharding import PartitionSpec
 
+from planner import text
 from planner.constraints.demands import Wanted
 from planner.errors import PlannerError
-from planner.estimating.network import build_network
-from planner.estimating.partitioner import partition
-from planner.estimating.propagation import propagate
+from planner.estimating.partitioner import Partitioner
+from planner.estimating.propagation import propagated
+from planner.estimating.subaxes import CutMesh
 from planner.frontend import shardings
 from planner.frontend.boundary import Boundary
 from planner.frontend.constraints import Constraint, DataParallel, Forbid, IgnoreAnnotations
 from planner.frontend.request import Given, PlanRequest
+from planner.graph import sources
 from planner.lowering.as_jit import JitExecutable
 from planner.schedule.instructions import Schedule
 from planner.schedule.simulator import Simulator
 from planner.searching.plan_data import PlanData
 from planner.searching.preparation import Prepared, prepare
+from planner.sharding.specs import TensorSharding
 from planner.transforms.variant import Variant
 
+_LISTED, _WORTH_A_NOTE = 3, 2**20
 NEEDS_A_SEARCH = (DataParallel, Forbid, IgnoreAnnotations)
 """The constraints that are no shardings of arguments or results."""
 
@@ -39,10 +44,13 @@ def estimated(request: PlanRequest, variant: Variant | None = None) -> PlanData:
     prepared = prepare(request, variant or Variant.of_jit(request))
     target, graph = request.target, prepared.workload.graph
     given = _given(prepared)
-    network = build_network(prepared.workload.program, given, target.sizes)
-    propagate(network, [network.of_edge[edge] for edge in graph.arguments + graph.results])
-    schedule = partition(prepared.workload, network, prepared.prices, target.backend.fusion)
-    timeline, boundary = Simulator(prepared.prices).run(schedule), _boundary(prepared, schedule)
+    network = propagated(prepared.workload.program, given, target.sizes)
+    partitioner = Partitioner(prepared.workload, network, prepared.prices, target.backend.fusion)
+    schedule = partitioner.build()
+    timeline, boundary = (
+        Simulator(prepared.prices).run(schedule),
+        _boundary(prepared, schedule, network.mesh),
+    )
     stated = [edge in given for edge in graph.arguments + graph.results]
     return PlanData(
         request,
@@ -55,8 +63,22 @@ def estimated(request: PlanRequest, variant: Variant | None = None) -> PlanData:
         profile=target.profile.name,
         gap=None,
         timed_out=False,
-        notes=tuple(prepared.notes),
+        notes=(*_rematerialized(partitioner), *prepared.notes),
     )
+
+
+def _rematerialized(partitioner: Partitioner) -> list[str]:
+    """A note on the largest arrays that XLA would warn of."""
+    graph, sizes = partitioner.graph, dict[str, int]()
+    for index, value in partitioner.rematerialized:
+        line = sources.lines(graph.ops[index])[0]
+        sizes[line] = max(sizes.get(line, 0), graph.types[value].nbytes)
+    return [
+        f"XLA gathers all {text.size(nbytes)} of an array to reshard it, at {line}: an involuntary "
+        "full rematerialization."
+        for line, nbytes in Counter(sizes).most_common(_LISTED)
+        if nbytes >= _WORTH_A_NOTE
+    ]
 
 
 def _given(prepared: Prepared) -> dict[int, Wanted]:
@@ -70,15 +92,15 @@ def _given(prepared: Prepared) -> dict[int, Wanted]:
     return given
 
 
-def _boundary(prepared: Prepared, schedule: Schedule) -> Boundary:
+def _boundary(prepared: Prepared, schedule: Schedule, mesh: CutMesh) -> Boundary:
     request, graph = prepared.request, schedule.graph
 
     def spec(edge: int, given: Given) -> PartitionSpec:
         if given is not None and PartitionSpec.UNCONSTRAINED not in shardings.spec_of(given):
             return shardings.spec_of(given)
-        return schedule.buffers[schedule.at_edge(edge)].sharding.spec()
+        return TensorSharding(tuple(map(mesh.leading, layout(edge).dims))).spec()
 
-    def layout(edge: int) -> object:
+    def layout(edge: int) -> TensorSharding:
         return schedule.buffers[schedule.at_edge(edge)].sharding
 
     ins = map(spec, graph.arguments, request.in_shardings)

@@ -2,7 +2,7 @@
 
 Most tensors are the graph's values. The differences are those of the StableHLO that JAX emits:
 
-- A data-flow edge is one tensor, which all of its sources give.
+- A data-flow edge is one tensor, which all of its sources give. Only carries and results have one.
 - An elementwise operation's operand that lacks a dimension is broadcast first.
 - A value that is made from constants alone is made again for each use, so it links nothing.
 - A sharding constraint also holds for its operand, unless another constraint disagrees.
@@ -18,10 +18,12 @@ from jax.sharding import PartitionSpec
 
 from planner.analysis.program import Program
 from planner.constraints.demands import Wanted
+from planner.estimating.order import post_order
 from planner.estimating.projection import Layout
+from planner.estimating.subaxes import CutMesh
 from planner.graph.ir import EdgeKind, Op, OpKind, spec_axes
 from planner.rules.elementwise import ARITHMETIC
-from planner.rules.factors import Dims, OpShardingRule, Work
+from planner.rules.factors import WHOLE, Dims, OpShardingRule, Work
 from planner.sharding.specs import Sizes
 
 ELEMENTWISE = ARITHMETIC | {"convert_element_type", "copy", "device_put"}
@@ -62,13 +64,13 @@ class TensorLink(NamedTuple):
 class Network:
     """Tensors are known by their numbers. Propagation adds axes to their `layouts`."""
 
-    sizes: Sizes
+    mesh: CutMesh
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     layouts: list[Layout] = field(default_factory=list)
     closed: list[tuple[bool, ...]] = field(default_factory=list)
     """By tensor and dimension: whether it can take no more axes."""
     links: list[TensorLink] = field(default_factory=list)
-    """In program order."""
+    """In the order in which XLA lists their operations."""
     returns: list[TensorLink] = field(default_factory=list)
     """From each returned value to the function's result."""
     of_value: dict[int, int] = field(default_factory=dict)
@@ -76,6 +78,10 @@ class Network:
     of_edge: dict[int, int] = field(default_factory=dict)
     read_as: dict[tuple[int, int], int] = field(default_factory=dict)
     """By operation and operand's position: the constrained tensor that stands in for it."""
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.mesh.sizes
 
     def tensor(self, shape: tuple[int, ...]) -> int:
         self.shapes.append(shape)
@@ -89,29 +95,29 @@ class Network:
         self.closed[tensor] = tuple(axes is not None for axes in wanted)
 
 
-def wanted_by(spec: PartitionSpec, rank: int, sizes: Sizes) -> Wanted:
+def wanted_by(spec: PartitionSpec, rank: int, mesh: CutMesh) -> Wanted:
     entries = (*spec.partitions, *[None] * rank)[:rank]
     return tuple(
-        None
-        if entry is PartitionSpec.UNCONSTRAINED
-        else tuple(axis for axis in spec_axes(entry) if axis in sizes)
+        None if entry is PartitionSpec.UNCONSTRAINED else mesh.parts(spec_axes(entry))
         for entry in entries
     )
 
 
-def build_network(program: Program, given: Mapping[int, Wanted], sizes: Sizes) -> Network:
+def build_network(program: Program, given: Mapping[int, Wanted], mesh: CutMesh) -> Network:
     """`given` has the shardings of some arguments and results, by edge."""
-    return _NetworkBuilder(program, given, sizes).build()
+    return _NetworkBuilder(program, given, mesh).build()
 
 
 class _NetworkBuilder:
-    def __init__(self, program: Program, given: Mapping[int, Wanted], sizes: Sizes) -> None:
+    def __init__(self, program: Program, given: Mapping[int, Wanted], mesh: CutMesh) -> None:
         self.graph, self.rules, self.given = program.graph, program.rules, given
-        self.network = Network(sizes)
+        self.network = Network(mesh)
         self.stated: set[int] = set()
         """The tensors whose sharding the program or the caller has given."""
         self.demands: dict[int, list[tuple[Wanted, int]]] = defaultdict(list)
         """By tensor: what each constraint or `shard_map` asks of it, and the tensor that has it."""
+        self.arriving: dict[int, list[LinkEnd]] = defaultdict(list)
+        """By edge: what its sinks take. One link joins them all, and stands after the region."""
         self.owners: list[int] = []
         """By link: its operation."""
 
@@ -128,7 +134,22 @@ class _NetworkBuilder:
                 self.primitive(op, rule)
             self.owners += [index] * (len(self.network.links) - len(self.owners))
         self.apply_constraints()
+        self.sort_links()
         return self.network
+
+    def sort_links(self) -> None:
+        """A region's edges come right after it, whenever their values are first read."""
+        graph, network = self.graph, self.network
+        place = {index: number for number, index in enumerate(post_order(graph))}
+        last = [0] * len(graph.scopes)
+        for index, op in enumerate(graph.ops):
+            last[op.scope] = max(last[op.scope], place[index])
+        end_of = {edge: last[n] for n, scope in enumerate(graph.scopes) for edge in scope.edges}
+        for index, op in enumerate(graph.ops):
+            if op.kind is OpKind.SOURCE and graph.is_outer(op):
+                place[index] = end_of[op.edge]
+        numbers = sorted(range(len(network.links)), key=lambda n: place[self.owners[n]])
+        network.links = [network.links[number] for number in numbers]
 
     def is_constant(self, op: Op) -> bool:
         tensors = (self.network.of_value.get(value) for value in op.operands)
@@ -158,35 +179,46 @@ class _NetworkBuilder:
             self.network.links.append(TensorLink(kind, rule, tuple(ins), tuple(outs)))
 
     def edge_end(self, op: Op, rule: OpShardingRule) -> None:
-        """A scan's edge has the sharding of one trip's slice. The stack's rules leave its leading
-        dimension out."""
+        """A region reads what it does not change from where it lies, so such an edge is the
+        tensor outside. A scan's stack is one tensor too, and a trip has a slice of it."""
         network, edge = self.network, self.graph.edges[op.edge]
         (dims,), (value,) = rule.operands + rule.results, op.operands + op.results
-        shape = self.graph.types[value].shape
-        extra = len(shape) - len(edge.type.shape)
         if op.edge not in network.of_edge:
-            network.of_edge[op.edge] = network.tensor(edge.type.shape)
-            if op.edge in self.given:
-                self.state(network.of_edge[op.edge], self.given[op.edge])
-        own = LinkEnd(network.of_edge[op.edge], dims[extra:])
-        if op.kind is OpKind.SINK:
-            ins = self.ends(op.operands, rule.operands)
-            if edge.kind is EdgeKind.RESULT:
-                network.returns += [
-                    TensorLink(LinkKind.RELABEL, rule, (end,), (own,)) for end in ins
-                ]
+            network.of_edge[op.edge] = self.edge_tensor(op)
+        tensor = network.of_edge[op.edge]
+        own = LinkEnd(tensor, (WHOLE,) * (len(network.shapes[tensor]) - len(dims)) + dims)
+        if op.kind is OpKind.SOURCE:
+            if edge.kind is EdgeKind.SLICED:
+                self.link(LinkKind.WINDOW, rule, [own], [LinkEnd(self.new(value), dims)])
             else:
-                is_update = edge.kind is EdgeKind.STACKED
-                self.link(LinkKind.WINDOW if is_update else LinkKind.RELABEL, rule, ins, [own])
-        elif extra or edge.kind is EdgeKind.SLICED:
-            kind = LinkKind.RELABEL if extra else LinkKind.WINDOW
-            self.link(kind, rule, [own], [LinkEnd(self.new(value), dims)])
-        else:
-            network.of_value[value] = own.tensor
+                network.of_value[value] = tensor
+            if self.graph.is_outer(op):
+                self.link(LinkKind.RELABEL, rule, self.arriving[op.edge], [own])
+            return
+        ins = self.ends(op.operands, rule.operands)
+        if edge.kind is EdgeKind.RESULT:
+            network.returns += [TensorLink(LinkKind.RELABEL, rule, (end,), (own,)) for end in ins]
+        elif edge.kind is EdgeKind.STACKED:
+            self.link(LinkKind.WINDOW, rule, ins, [own])
+        elif edge.kind in (EdgeKind.CARRIED, EdgeKind.CHOSEN):
+            self.arriving[op.edge] += ins
+
+    def edge_tensor(self, first: Op) -> int:
+        network, graph = self.network, self.graph
+        edge, (value,) = graph.edges[first.edge], first.operands + first.results
+        if edge.kind in (EdgeKind.SHARED, EdgeKind.SLICED) and value in network.of_value:
+            return network.of_value[value]
+        shape = graph.types[value].shape
+        if edge.kind is EdgeKind.STACKED:
+            shape = (graph.scopes[first.scope].trips, *shape)
+        tensor = network.tensor(shape)
+        if first.edge in self.given:
+            self.state(tensor, tuple(x and network.mesh.parts(x) for x in self.given[first.edge]))
+        return tensor
 
     def constraint(self, op: Op, rule: OpShardingRule) -> None:
         tensor = self.new(op.results[0])
-        wanted = wanted_by(op.detail.spec, len(self.network.shapes[tensor]), self.network.sizes)
+        wanted = wanted_by(op.detail.spec, len(self.network.shapes[tensor]), self.network.mesh)
         self.state(tensor, wanted)
         ins = self.ends(op.operands, rule.operands)
         for end in ins:
@@ -219,8 +251,8 @@ class _NetworkBuilder:
         sharding = getattr(aval, "sharding", None)
         if sharding is not None and sharding.mesh.explicit_axes:
             network = self.network
-            self.state(tensor, wanted_by(sharding.spec, len(aval.shape), network.sizes))
-            if not network.sizes.keys().isdisjoint(sharding.mesh.auto_axes):
+            self.state(tensor, wanted_by(sharding.spec, len(aval.shape), network.mesh))
+            if not network.mesh.cuts.keys().isdisjoint(sharding.mesh.auto_axes):
                 network.closed[tensor] = (False,) * len(aval.shape)
 
     def spread(self, operand: LinkEnd, result: LinkEnd, rule: OpShardingRule) -> LinkEnd:
@@ -234,7 +266,9 @@ class _NetworkBuilder:
     def manual(self, end: LinkEnd, rule: OpShardingRule) -> Wanted:
         """Gives one of a `shard_map`'s arrays its spec. Only automatic axes can be added to it."""
         fixed, network = rule.fixed or (), self.network
-        layout = tuple(sum((fixed[f] or () for f in dim), ()) for dim in end.dims)
+        layout = tuple(
+            network.mesh.parts(a for f in dim for a in fixed[f] or ()) for dim in end.dims
+        )
         self.state(end.tensor, layout)
         closed = tuple(all(fixed[f] is not None for f in dim) for dim in end.dims)
         network.closed[end.tensor] = closed
@@ -259,7 +293,7 @@ class _NetworkBuilder:
         edges = {
             tensor
             for edge, tensor in network.of_edge.items()
-            if graph.edges[edge].kind is not EdgeKind.ARGUMENT
+            if graph.edges[edge].kind in (EdgeKind.CARRIED, EdgeKind.CHOSEN, EdgeKind.STACKED)
         }
         replaced = {}
         for tensor, demands in self.demands.items():

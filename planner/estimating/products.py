@@ -8,20 +8,10 @@ settled first, and the weight, which has the same axis elsewhere, is gathered.
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-from planner.rules.factors import Assignment, OpShardingRule, joined
+from planner.estimating.projection import ByFactor, Splitting
+from planner.rules.factors import OpShardingRule, joined
 from planner.sharding.specs import Axes, Sizes
-
-ByFactor = dict[int, Axes]
-
-
-class Splitting(NamedTuple):
-    """How an operation is split, and how its operands get there."""
-
-    assignment: Assignment
-    waypoints: Sequence[Sequence[ByFactor]] = ()
-    """By operand: the shardings that it takes on the way, in order."""
 
 
 def split_product(
@@ -111,7 +101,25 @@ class _Product:
             factors = [f for f in alike if self.count(side, [f]) == self.count(_RESULT, [f])]
         if not factors or (strict and not self.agree(side, _RESULT, factors)):
             return False
+        self.make_room(1 - side, self.axes(_RESULT, factors))
         return self.settle(_RESULT, factors)
+
+    def make_room(self, operand: int, taken: Axes) -> None:
+        """Frees axes of an operand that lacks the factors which they are about to split."""
+        array, own = self.arrays[operand], self.axes(operand, self.arrays[operand])
+        if not (clashing := [axis for axis in own if axis in taken]):
+            return
+        settled = {axis for axes in self.settled.values() for axis in axes}
+        unused = [axis for axis in self.sizes if axis not in {*own, *taken, *settled}]
+        if [self.sizes[a] for a in unused[: len(clashing)]] == [self.sizes[a] for a in clashing]:
+            trade = dict(zip(clashing, unused, strict=False))  # a permute, and no gather
+            array |= {f: tuple(trade.get(a, a) for a in axes) for f, axes in array.items()}
+        elif any(0 < len(set(axes) - set(taken)) < len(axes) for axes in array.values()):
+            # No whole dimension can be gathered, so it goes to the layout that the others imply.
+            implied = {f: self.axes(1 - operand, [f]) for f in self.contracted}
+            implied |= {f: self.axes(_RESULT, [f]) for f in self.free[operand]}
+            axes = sum(implied.values(), ())
+            array |= {f: each * (len(set(axes)) == len(axes)) for f, each in implied.items()}
 
     def on_contracted(self, strict: bool) -> bool:
         factors = self.contracted

@@ -1,20 +1,32 @@
-"""Reads an array's sharding in terms of an operation's factors."""
+"""Goes between an array's sharding and the mesh axes on an operation's factors."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from planner.rules.factors import Dims, OpShardingRule
+from planner.rules.factors import Assignment, Dims, OpShardingRule
 from planner.sharding.specs import Axes, Sizes, ways
 
 Layout = tuple[Axes, ...]
 """The mesh axes on each dimension of an array, major first."""
 
 
+ByFactor = dict[int, Axes]
+"""The mesh axes on each of an array's factors."""
+
+
+class Splitting(NamedTuple):
+    """How an operation is split, and how its operands get there."""
+
+    assignment: Assignment
+    waypoints: Sequence[Sequence[ByFactor]] = ()
+    """By operand: the shardings that it takes on the way, in order."""
+
+
 class Projection(NamedTuple):
     """An array's sharding as one operation sees it."""
 
-    axes: dict[int, Axes]
-    """For each factor that the array has."""
+    axes: ByFactor
     spare: dict[int, Axes]
     """By dimension: the axes that none of its factors can take."""
 
@@ -50,6 +62,31 @@ def capacity(
             return count
         size //= sizes[axis]
     return len(axes)
+
+
+def laid(dims: Dims, axes: ByFactor) -> Layout:
+    """The layout of an array whose factors have these axes."""
+    return tuple(sum((axes.get(factor, ()) for factor in dim), ()) for dim in dims)
+
+
+def along(rule: OpShardingRule, dims: Dims, layout: Layout) -> Assignment:
+    """The assignment that gives an array this layout, for a rule with one factor a dimension."""
+    axes = {dim[0]: each for dim, each in zip(dims, layout, strict=True) if dim}
+    return tuple(axes.get(factor, ()) for factor in range(len(rule.sizes)))
+
+
+def merged(
+    rule: OpShardingRule, arrays: Iterable[ByFactor], fixed: ByFactor | None = None
+) -> Assignment:
+    """Each factor gets the axes of the first array that splits it, up to one that is taken."""
+    chosen = dict(fixed or {})
+    for array in arrays:
+        for factor, axes in array.items():
+            taken = {axis for each in chosen.values() for axis in each}
+            free = axes[: next((n for n, axis in enumerate(axes) if axis in taken), len(axes))]
+            if free and factor not in chosen:
+                chosen[factor] = free
+    return tuple(chosen.get(factor, ()) for factor in range(len(rule.sizes)))
 
 
 def evenly(layout: Layout, shape: tuple[int, ...], sizes: Sizes) -> Layout:

@@ -6,14 +6,18 @@ operations and reshapes go first, then the factors that an operation hands on, t
 sums over, and broadcasts go forward last. Within one link, the largest tensor's axes win.
 """
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from enum import Flag, auto
 
-from planner.estimating.network import LinkEnd, LinkKind, Network, TensorLink
+from planner.analysis.program import Program
+from planner.constraints.demands import Wanted
+from planner.estimating.network import LinkEnd, LinkKind, Network, TensorLink, build_network
 from planner.estimating.projection import Layout, Projection, capacity, evenly, project
-from planner.sharding.specs import Axes, ways
+from planner.estimating.subaxes import CutMesh
+from planner.sharding.specs import Axes, Sizes, ways
 
 
 class _Direction(Flag):
@@ -26,14 +30,43 @@ class _Direction(Flag):
 _SOLE_READERS, _PASS_THROUGH, _KEPT_FACTORS, _ALL_FACTORS, _EVERYTHING = _STAGES = range(5)
 
 
-def propagate(network: Network, outer: Sequence[int]) -> None:
-    """Fills in `network.layouts`. The `outer` tensors are arguments and results, never padded."""
-    propagation = _Propagation(network)
-    for stage in _STAGES:
-        propagation.run(stage)
-    for tensor in outer:
-        layout, shape = network.layouts[tensor], network.shapes[tensor]
-        network.layouts[tensor] = evenly(layout, shape, network.sizes)
+_MOST_CUTTINGS = 3
+
+
+def propagated(program: Program, given: Mapping[int, Wanted], sizes: Sizes) -> Network:
+    """With every tensor's layout. `given` has those of some arguments and results, by edge.
+
+    Where a reshape needs a part of an axis, it starts again with that axis cut into sub-axes.
+    """
+    mesh, graph = CutMesh.whole(sizes), program.graph
+    for cuttings in itertools.count():
+        network = build_network(program, given, mesh)
+        propagation = _Propagation(network)
+        for stage in _STAGES:
+            propagation.run(stage)
+        if cuttings == _MOST_CUTTINGS or not (majors := dict(_straddling(network))):
+            break
+        mesh = mesh.cut(majors)
+    for edge in graph.arguments + graph.results:  # they have neither padding nor sub-axes
+        tensor = network.of_edge[edge]
+        wholes = tuple(map(mesh.leading, network.layouts[tensor]))
+        even = evenly(wholes, network.shapes[tensor], sizes)
+        network.layouts[tensor] = tuple(map(mesh.parts, even))
+    return network
+
+
+def _straddling(network: Network) -> Iterator[tuple[str, int]]:
+    """Each axis of which a reshape could hand on only a major part, and that part's size."""
+    sizes = network.sizes
+    for link in network.links:
+        for tensor, dims in link.operands + link.results if link.kind is LinkKind.RELABEL else ():
+            if any(dim[1:] for dim in dims) and any(layout := network.layouts[tensor]):
+                view = project(link.rule, dims, network.shapes[tensor], layout, sizes)
+                for d, (axis, *_) in view.spare.items():
+                    rooms = (link.rule.sizes[f] // ways(view.axes[f], sizes) for f in dims[d])
+                    room = next((each for each in rooms if each > 1), 1)
+                    if 1 < (major := math.gcd(room, sizes[axis])) < sizes[axis]:
+                        yield axis, major
 
 
 class _Propagation:

@@ -9,6 +9,7 @@ from planner.graph.ir import Phase
 from planner.report.facts import AxisUse, Tensor
 from planner.schedule.instructions import Schedule
 from planner.searching.plan_data import PlanData
+from planner.sharding.specs import whole_axis
 
 
 def measure(
@@ -60,7 +61,7 @@ def _work(
             split = splits.get(factor, Parallelism.WORK)
             if not usage.weights and split is not Parallelism.MANUAL:
                 split = Parallelism.WORK
-            found.update(dict.fromkeys(axes, split))
+            found.update(dict.fromkeys(map(whole_axis, axes), split))
         for name, split in found.items():
             work[name][split] += rule.flops * graph.runs[op.scope] or compute[index]
     return work
@@ -76,7 +77,7 @@ def _uses(
         for position in positions:
             value, sharding = schedule.buffers[schedule.computes[index].operands[position]]
             for name in mesh:
-                if not any(name in axes for axes in sharding.dims):
+                if not any(name in map(whole_axis, axes) for axes in sharding.dims):
                     whole[name].add(usage.roots[value])
                 elif not usage.program.rules[index].flops:
                     tables[name].add(usage.roots[value])

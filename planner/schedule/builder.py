@@ -5,8 +5,8 @@ from collections.abc import Hashable, Sequence
 
 from planner.analysis.workload import TransferPricing, Workload
 from planner.graph.ir import OpKind
-from planner.hardware.collectives import PERMUTE
-from planner.rules.factors import Assignment, Split
+from planner.hardware.collectives import PERMUTE, Collective
+from planner.rules.factors import Assignment, OpShardingRule, Split
 from planner.schedule.instructions import (
     Barrier,
     Buffer,
@@ -45,6 +45,10 @@ class ScheduleBuilder(abc.ABC):
     @abc.abstractmethod
     def obtain(self, value: int, sharding: TensorSharding, index: int) -> int:
         """A buffer with `value` in `sharding`, for the operation at `index`."""
+
+    def inside(self, rule: OpShardingRule, assignment: Assignment) -> list[Collective] | None:
+        """The collectives within an operation."""
+        return self.prices.inside(rule, Split(assignment[: len(rule.sizes)], self.sizes))
 
     def build(self) -> Schedule:
         """The schedule, with no buckets or guards yet: `finishing` adds those."""
@@ -109,9 +113,7 @@ class ScheduleBuilder(abc.ABC):
         self._read_at.update(dict.fromkeys(operands, index))
         results = [self._buffer(*pair) for pair in zip(op.results, outs, strict=True)]
         self._origins.update(zip(op.results, results, strict=True))
-        inside = None
-        if rule.exchanges:
-            inside = self.prices.inside(rule, Split(assignment[: len(rule.sizes)], self.sizes))
+        inside = self.inside(rule, assignment) if rule.exchanges else None
         for each in inside or ():
             if each.kind == PERMUTE and op.primitive == _CONVOLUTION:
                 self._halos[operands[0], each] = index

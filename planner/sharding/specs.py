@@ -1,6 +1,7 @@
 """How one value lies on the mesh."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,16 @@ Sizes = Mapping[str, int]
 def ways(axes: Axes, sizes: Sizes) -> int:
     """Into how many blocks some mesh axes cut a dimension."""
     return math.prod([sizes[axis] for axis in axes])
+
+
+def sub_axis(axis: str, before: int, size: int) -> str:
+    """Shardy's name for a part of a mesh axis, whose major parts have `before` devices in all."""
+    return f"{axis}:({before}){size}"
+
+
+def whole_axis(name: str) -> str:
+    """The mesh axis of a sub-axis. Only an estimate's shardings have such."""
+    return re.sub(r":\(\d+\)\d+$", "", name)
 
 
 class TensorSharding(NamedTuple):

@@ -48,7 +48,8 @@ class Variant(NamedTuple):
     def of_jit(cls, request: PlanRequest) -> "Variant":
         """The program as `jax.jit` would compile it."""
         trips = stated_trips(request.graph(True), request.options.constraints)
-        return cls(annotations=True, hoisted=False, deferred=False, trips=trips, as_jit=True)
+        deferred = request.target.backend.fusion.merges_sums
+        return cls(annotations=True, hoisted=False, deferred=deferred, trips=trips, as_jit=True)
 
     @classmethod
     def quickest(cls, request: PlanRequest) -> "Variant":
