@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from planner import Profile
-from planner.backend import Backend, CostModel, Optimization, Topology
+from planner.backend import Backend, CostModel, Fusion, Optimization, Topology
 from planner_cpu import host
 from planner_cpu.costs import SLOWDOWNS, CpuCostModel
 
@@ -42,6 +42,7 @@ class CpuBackend(Backend):
 
     name = "cpu"
     device_types = ("cpu",)
+    fusion = Fusion(scheduler="breadth_first", calls_libraries=True)
     matmul_bits = (23, 23)
     extra_fields = ("cores", *SLOWDOWNS)
 

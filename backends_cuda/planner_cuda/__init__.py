@@ -37,7 +37,8 @@ class CudaBackend(Backend):
         transposes_stacks=True,
         scatters_sums=True,
         merges_sums=True,
-        scratch={"conv_general_dilated": 2.0, "select_and_scatter_add": 2.5},
+        scheduler="latency_hiding",
+        scratch={"conv_general_dilated": 2.0, "select_and_scatter_add": 3.0},
     )
     queue_depth = None
     matmul_bits = (10, 10)  # TensorFloat-32

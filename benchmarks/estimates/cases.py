@@ -2,12 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import planner
+from benchmarks.estimates.case import Case, Step
 from benchmarks.experts import by_hand, grid
 from benchmarks.models import MODELS, llama
 
@@ -15,9 +16,6 @@ TARGETS: dict[str, tuple[str, dict[str, int], dict[str, int]]] = {
     "cpu": ("cpu", {"num_devices": 8}, {"x": 2, "y": 4}),
     "cuda": ("h100-sxm", {"num_hosts": 2}, {"x": 2, "y": 8}),
 }
-CPU_DEVICES = 16
-"""More than a cluster has, so that its devices count as absent and a search compiles nothing."""
-MEMORY_LIMIT = 64 * 2**30
 
 _LLAMA = grid.config_for("llama", "small")
 _UNROLLED = replace(llama.LLAMA_8B, layers=3, batch=16, vocab=32_000)
@@ -51,27 +49,6 @@ CONFIGS: dict[str, tuple[str, Any, tuple[str, ...]]] = {
     "recommender": _grid("recommender", "large", "rows", "columns x rows", ""),
 }
 """By name: the model, its sizes, and its layouts, of which the empty one stands for a search."""
-
-
-class Step(NamedTuple):
-    fn: Callable[..., Any]
-    args: tuple[Any, ...]
-    mesh: Any
-    options: dict[str, Any]
-    """What `jax.jit` would be given."""
-
-
-class Case(NamedTuple):
-    target: str
-    model: str
-    layout: str
-    """Empty for a search that is given no shardings."""
-    step: Callable[[], contextlib.AbstractContextManager[Step]]
-    """The step must be traced inside the block that this opens."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.target}/{self.model}/{self.layout or 'searched'}"
 
 
 def cases() -> list[Case]:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.estimates.cases import Case, Step
+from benchmarks.estimates.case import Case, Step
 from benchmarks.maxtext_plans.recipes import Recipe
 from benchmarks.maxtext_plans.steps import step_of
 
@@ -24,7 +24,7 @@ RUNS: list[tuple[str, int, str, str, dict[str, object]]] = [
     ("cpu", 8, "gemma2-2b", "FSDP x TP", _TENSOR),
     ("cpu", 8, "mixtral-8x7b", "FSDP x EP", _DROPPING | {"ici_expert_parallelism": 4}),
 ]
-"""The target, its devices, MaxText's model, a name for the layout, and the settings that give it."""
+"""The target, its devices, MaxText's model, the layout's name, and the settings that give it."""
 
 
 def cases() -> list[Case]:

@@ -19,7 +19,7 @@ from planner.rules.factors import Body, Work
 
 _IN_PLACE = (Work.VIEW, Work.CHEAP, Work.FUSED, Work.UPDATE)
 _SHIFTS = ("pad", "rev", "roll", "slice")
-_SHUFFLES = ("pad", "rev", "roll", "transpose")
+SHUFFLES = ("pad", "rev", "roll", "transpose")
 
 
 class Storage(Enum):
@@ -122,7 +122,7 @@ def find_liveness(
 
     # An elementwise kernel writes over a buffer of the same size that it is the last to read,
     # unless it reads that in another order.
-    shuffled = {value for op in ops if op.primitive in _SHUFFLES for value in op.operands}
+    shuffled = {value for op in ops if op.primitive in SHUFFLES for value in op.operands}
     last = [max([reads_until[user] for user, _ in uses], default=0) for uses in graph.uses]
     brief = used_at_once(program, donated) | streamed(program, hosted)
     for value in brief:

@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-_SCRATCH = {"random_bits": 3.0, "select_and_scatter_add": 6.0}
+from planner.hardware import fields
+
+BREADTH_FIRST, LATENCY_HIDING = _SCHEDULERS = "breadth_first", "latency_hiding"
+_SCRATCH = {"random_bits": 3.0, "select_and_scatter_add": 5.0}
 
 
 class Operation(NamedTuple):
@@ -62,8 +65,17 @@ class Fusion:
     """It makes a reduce-scatter of an all-reduce whose result is then sliced."""
     merges_sums: bool = False
     """It adds partial sums before it reduces them, also those that a loop accumulates."""
+    scheduler: str = ""
+    """How it orders kernels under plain `jax.jit`: "breadth_first" or "latency_hiding". By default
+    they are taken to run in the program's order."""
+    calls_libraries: bool = False
+    """Its products and large sums read only stored arrays, each in one order of dimensions."""
     packing: float = 1.1
     """Temporaries take this multiple of their size, since they cannot be packed without gaps."""
+
+    def __post_init__(self) -> None:
+        mistake = f"Fusion was given the scheduler {self.scheduler!r}, which is not known."
+        fields.check_known(self.scheduler or BREADTH_FIRST, _SCHEDULERS, mistake)
 
     def scratch_of(self, operation: Operation) -> Scratch | None:
         """What an operation holds beside its arrays: by default, what `lanes` and `scratch` say."""

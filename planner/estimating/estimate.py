@@ -2,14 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 from jax.sharding import PartitionSpec
 
 from planner import text
+from planner.backend.fusion import LATENCY_HIDING
 from planner.constraints.demands import Wanted
 from planner.errors import PlannerError
+from planner.estimating.footprint import footprint
+from planner.estimating.kernels import Launches
 from planner.estimating.partitioner import Partitioner
 from planner.estimating.propagation import propagated
+from planner.estimating.schedulers import SCHEDULERS
 from planner.estimating.subaxes import CutMesh
 from planner.frontend import shardings
 from planner.frontend.boundary import Boundary
@@ -18,7 +23,7 @@ from planner.frontend.request import Given, PlanRequest
 from planner.graph import sources
 from planner.lowering.as_jit import JitExecutable
 from planner.schedule.instructions import Schedule
-from planner.schedule.simulator import Simulator
+from planner.schedule.simulator import Simulator, Timeline
 from planner.searching.plan_data import PlanData
 from planner.searching.preparation import Prepared, prepare
 from planner.sharding.specs import TensorSharding
@@ -47,10 +52,9 @@ def estimated(request: PlanRequest, variant: Variant | None = None) -> PlanData:
     network = propagated(prepared.workload.program, given, target.sizes)
     partitioner = Partitioner(prepared.workload, network, prepared.prices, target.backend.fusion)
     schedule = partitioner.build()
-    timeline, boundary = (
-        Simulator(prepared.prices).run(schedule),
-        _boundary(prepared, schedule, network.mesh),
-    )
+    limit = request.options.usable_bytes or request.options.memory_limit
+    timeline = _timeline(prepared, schedule, limit)
+    boundary = _boundary(prepared, schedule, network.mesh)
     stated = [edge in given for edge in graph.arguments + graph.results]
     return PlanData(
         request,
@@ -59,12 +63,28 @@ def estimated(request: PlanRequest, variant: Variant | None = None) -> PlanData:
         timeline,
         boundary,
         JitExecutable(request, schedule, boundary, stated),
-        memory_limit=request.options.usable_bytes or request.options.memory_limit,
+        memory_limit=limit,
         profile=target.profile.name,
         gap=None,
         timed_out=False,
         notes=(*_rematerialized(partitioner), *prepared.notes),
     )
+
+
+def _timeline(prepared: Prepared, schedule: Schedule, limit: int) -> Timeline:
+    """Its memory is counted in the compiler's own order of kernels, where that is known."""
+    timeline, request = Simulator(prepared.prices).run(schedule), prepared.request
+    compiler = request.target.backend.fusion
+    is_streamed = any(array.host for array in request.signature.arrays)  # as `Liveness` has it
+    if not compiler.scheduler or is_streamed:
+        return timeline
+    launches = Launches(schedule, timeline, prepared.prices, compiler)
+    memory = footprint(launches, SCHEDULERS[compiler.scheduler])
+    if memory.peak_bytes > limit and compiler.scheduler == LATENCY_HIDING:
+        # That scheduler gives up overlap before it runs out of memory.
+        memory = min(memory, footprint(launches, list), key=lambda each: each.peak_bytes)
+    totals = timeline.totals._replace(peak_bytes=memory.peak_bytes)
+    return replace(timeline, memory=memory, totals=totals)
 
 
 def _rematerialized(partitioner: Partitioner) -> list[str]:

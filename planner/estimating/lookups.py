@@ -40,7 +40,8 @@ def split_lookup(
             )
         return largest, sent
 
-    # A scatter's result is laid out like its table, which may be made in whatever layout suits.
-    leaders = arrays if len(arrays) == 3 else [arrays[3], arrays[1], arrays[2]]
-    tried = dict.fromkeys(merged(rule, order) for order in itertools.permutations(leaders))
+    table, indices, rows = arrays[:3]
+    if len(rule.operands) == 3 and not any(table.values()):  # then only the indices can lead
+        return merged(rule, [indices, {f: axes for f, axes in rows.items() if f in indices}])
+    tried = dict.fromkeys(merged(rule, order) for order in itertools.permutations(arrays[:3]))
     return min(tried, key=cost)

@@ -232,6 +232,11 @@ class _NetworkBuilder:
         for tensor, var in zip(tensors, op.eqn.outvars, strict=False):
             self.typed(tensor, var.aval)
         name, kind = op.primitive, LinkKind.OTHER
+        if name.startswith("scatter") and op.operands[0] not in self.network.of_value:
+            # Its table decides how it is split, even one of zeros, which takes what it is offered.
+            table = self.network.tensor(self.network.shapes[tensors[0]])
+            self.network.read_as[self.graph.producers[op.results[0]], 0] = table
+            ins.insert(0, LinkEnd(table, rule.operands[0]))
         if rule.fixed is not None:
             ins = [self.entering(end, rule) for end in ins]
             for end in outs:

@@ -13,6 +13,7 @@ from planner.estimating.projection import Layout, Splitting, along
 from planner.graph.ir import EdgeKind, OpKind
 from planner.sharding.specs import Axes, TensorSharding, factor_views
 
+_SUM = "reduce_sum"
 _ADDITIONS = ("add", "add_any")
 _SEEN_THROUGH = ("convert_element_type", "reshape", "transpose")
 """What may stand between a sum and the carry that it is added to."""
@@ -26,6 +27,8 @@ class _Waiting(NamedTuple):
     """Those that would have to take it unreduced, to get as far as this value."""
     is_bare: bool = True
     """Whether nothing but additions has come between."""
+    is_reduction: bool = False
+    """Whether it is a `reduce_sum`'s, which a further one is merged with."""
 
 
 class Sums:
@@ -47,7 +50,8 @@ class Sums:
                 for position, value in enumerate(op.results if index in self.splittings else ()):
                     if self.program.may_be_partial(value):
                         sharding = self._sharding(index, len(op.operands) + position)
-                        waiting |= {value: _Waiting(sharding, ())} if sharding.partial else {}
+                        if sharding.partial:
+                            waiting[value] = _Waiting(sharding, (), True, op.primitive == _SUM)
             elif op.primitive in _ADDITIONS:
                 if (found := self._added(index, terms)) is not None:
                     waiting[op.results[0]] = found
@@ -55,6 +59,11 @@ class Sums:
                 passed = term._replace(ops=(*term.ops, index))
                 if op.kind is OpKind.MOVE:
                     waiting[op.results[0]] = passed
+                elif op.primitive == _SUM and term.is_reduction and self._fits(index, 0, term):
+                    self._put_off(passed.ops, term.sharding, relay=False)
+                    if not (sharding := self._sharding(index, 1)).partial:
+                        sharding = sharding._replace(partial=term.sharding.partial)
+                        waiting[op.results[0]] = passed._replace(sharding=sharding, ops=())
                 elif op.primitive in _SEEN_THROUGH and self._fits(index, 0, term):
                     sharding = term.sharding._replace(dims=self._sharding(index, 1).dims)
                     waiting[op.results[0]] = passed._replace(sharding=sharding, is_bare=False)

@@ -116,8 +116,16 @@ class PlanReader:
             sent.append(row._replace(what=what, source=self._source(index, value)))
         held = [x for x in self.memory.at_peak() if x.inside or not self._is_outer(x.buffer)]
         temporaries = [(x.buffer, self._tensor(x.buffer)) for x in held if not x.inside]
+        op_at = self.memory.op_at
         inside = [
-            Tensor(names.inside(x.start), "bytes", (x.nbytes,), ((),), x.nbytes, Role.ACTIVATIONS)
+            Tensor(
+                names.inside(op_at(x.start)),
+                "bytes",
+                (x.nbytes,),
+                ((),),
+                x.nbytes,
+                Role.ACTIVATIONS,
+            )
             for x in held
             if x.inside
         ]
@@ -234,7 +242,8 @@ class PlanReader:
         return found
 
     def _moments(self) -> list[Moment]:
-        held = self.memory.held[: len(self.graph.ops)] or self.memory.held
+        ops = self.memory.ops or range(len(self.graph.ops))
+        held = self.memory.held[: len(ops)] or self.memory.held
         count = min(_MOMENTS, len(held))
         stretches = [
             range(n * len(held) // count, (n + 1) * len(held) // count) for n in range(count)
@@ -249,10 +258,8 @@ class PlanReader:
         moments, now, phase = [], Counter[Role](), ""
         for stretch, change in zip(stretches, changes, strict=False):
             now.update(change)
-            if (
-                self.graph.ops
-                and self.compute[busiest := max(stretch, key=self.compute.__getitem__)]
-            ):
+            running = ops[stretch.start : stretch.stop]
+            if running and self.compute[busiest := max(running, key=self.compute.__getitem__)]:
                 phase = self._phase(busiest).replace(_PHASES[Phase.RECOMPUTE], "backward")
             moments.append(Moment(phase, +now))
         return moments

@@ -32,6 +32,8 @@ class LiveBytes:
     constant_bytes: int
     hoistable: tuple[Allocation, ...]
     """What gathers would add if each were done as its scope starts, as a compiler might."""
+    ops: tuple[int, ...] = ()
+    """The operation that runs at each moment, if they do not run in program order."""
 
     @cached_property
     def held(self) -> list[int]:
@@ -45,6 +47,9 @@ class LiveBytes:
     @property
     def peak_if_hoisted(self) -> int:
         return max(self._total(self.allocations + self.hoistable))
+
+    def op_at(self, moment: int) -> int:
+        return self.ops[moment] if self.ops else moment
 
     def at_peak(self) -> list[Allocation]:
         moment = self.held.index(self.peak_bytes)

@@ -26,7 +26,7 @@ def score_advice(schedule: Schedule, memory: LiveBytes) -> list[str]:
             stacked = (makers.get(_lengths(shape[n:])) for n in range(len(shape)))
             if op := next(filter(None, stacked), None):
                 held[sources.located(op)] += each.nbytes
-        elif body := schedule.workload.program.rules[each.start].body:
+        elif body := schedule.workload.program.rules[memory.op_at(each.start)].body:
             for _, op in itertools.islice(_score_matrices(body.graph), 1):
                 nbytes = body.graph.types[op.results[0]].nbytes
                 held[sources.located(op)] += min(each.nbytes, nbytes)

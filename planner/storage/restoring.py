@@ -85,6 +85,7 @@ def _estimate(request: PlanRequest, saved: Document, name: str) -> PlanData:
         return plan
     limit = saved["predicted"]["memory_limit"] if options.usable_bytes else options.memory_limit
     timeline = _timeline(prepare(given, plan.variant), plan.schedule, saved)
+    timeline = replace(timeline, memory=plan.timeline.memory)
     return replace(
         plan, timeline=timeline, memory_limit=limit, profile=saved["hardware"]["profile"]
     )
