@@ -30,6 +30,14 @@ def compiles():
 
 
 @pytest.fixture
+def quick_compiles():
+    """XLA partitions as ever, but does not optimize its machine code, which takes the most time."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def searches():
     """Its `call_count` is the number of plans that were searched for during a test."""
     with mock.patch.object(planning, "plan_for", wraps=planning.plan_for) as spy:

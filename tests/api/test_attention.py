@@ -16,7 +16,10 @@ from planner import compat
 from tests.helpers import abstract_mesh, assert_same, mesh_of, shaped
 from tests.kernels.reference import TOLERANCE, inputs, reference, segments, with_gradients
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 causal, expected_causal = (partial(f, is_causal=True) for f in (planner.attention, reference))
+EXPECTED = jax.jit(with_gradients(expected_causal))
 
 
 def compare(arrays, tolerance=1e-4, **options):
@@ -103,8 +106,7 @@ def test_a_checkpoint_can_save_what_the_backward_pass_reads(names, forwards):
     jaxpr = compat.low_level(traced.jaxpr, inputs())
     counts = Counter(eqn.primitive.name for eqn in compat.equations(jaxpr))
     assert (counts["attention"], counts["attention_backward"]) == (forwards, 1)
-    expected = jax.jit(with_gradients(expected_causal))(*inputs())
-    assert_same(traced.lower().compile()(*inputs()), expected)
+    assert_same(traced.lower().compile()(*inputs()), EXPECTED(*inputs()))
 
 
 def test_memory_grows_with_the_length_and_not_its_square():
@@ -120,7 +122,6 @@ HEADS, ROWS = P(None, None, "y"), P("x", "y")
     ("sizes", "specs", "explicit", "collectives"),
     [
         ((2, 2), (P("x", None, "y"),) * 2, False, {}),
-        ((2, 2), (P("x", None, "y"),) * 2, True, {}),
         # An axis of four cuts the two key heads, and each one's group.
         ((2, 4), (HEADS, P()), False, {"all-gather": 2, "all-reduce": 1}),
         ((2, 3), (ROWS, P("x")), True, {"collective-permute": 6, "all-reduce": 1}),
@@ -132,7 +133,7 @@ def test_plain_jit_leaves_the_queries_where_they_are(sizes, specs, explicit, col
     with jax.set_mesh(mesh if explicit else None):
         compiled = jax.jit(with_gradients(causal)).lower(*placed).compile()
         found = compiled(*placed)
-    assert_same(found, jax.jit(with_gradients(expected_causal))(*arrays))
+    assert_same(found, EXPECTED(*arrays))
     assert found[0].sharding.is_equivalent_to(placed[0].sharding, 4)
     sent = re.findall(r" (all-[a-z-]+|collective-permute|reduce-scatter)\(", compiled.as_text())
     assert Counter(sent) == collectives

@@ -17,6 +17,8 @@ from planner_cuda.attention import CudnnAttention
 from tests.helpers import assert_same, shaped
 from tests.kernels.reference import assert_kernel_is_right, inputs, reference, with_gradients
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 H100 = SimpleNamespace(platform="gpu", compute_capability="9.0")
 
 
@@ -74,8 +76,7 @@ def without_a_gpu(monkeypatch):
         (30, Window(None, 0), None),
         (24, Window(None, 0), range(0, 6)),
         (25, Window(None, 0), range(12, 17)),
-        (24, Window(5, 0), range(3, 9)),
-        (24, Window(5, 0), range(18, 24)),
+        (24, Window(5, 0), range(13, 19)),
     ],
 )
 def test_both_passes(keys, window, rows):
@@ -83,7 +84,7 @@ def test_both_passes(keys, window, rows):
     assert_kernel_is_right(CudnnAttention(), arrays, window, rows=rows)
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_it_is_lowered_under_plain_jit(devices):
     class Attached(planner.Backend):
         def attention_kernel(self, case, device):

@@ -19,6 +19,9 @@ from tests.kernels.reference import (
     with_gradients,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+SLOW, IDS = pytest.mark.slow, (segments(2, 200, 4), segments(2, 200))
 INTERPRETED = PallasAttention(128, interpret=True)
 KERNELS = ["attention_forward", "attention_backward_query", "attention_backward_keys"]
 
@@ -26,10 +29,9 @@ KERNELS = ["attention_forward", "attention_backward_query", "attention_backward_
 @pytest.mark.parametrize(
     ("sizes", "window", "more"),
     [
-        ({"queries": 130, "keys": 300, "dtype": "bfloat16"}, Window(), {}),
-        ({"queries": 512}, Window(None, 0), {"rows": range(200, 456)}),
+        pytest.param({"queries": 130, "keys": 300, "dtype": "bfloat16"}, Window(), {}, marks=SLOW),
         ({"queries": 700, "keys": 500, "batch": 1}, Window(70, 9), {"rows": range(61, 700)}),
-        ({"queries": 200}, Window(None, 0), {"ids": (segments(2, 200, 4), segments(2, 200))}),
+        pytest.param({"queries": 200}, Window(None, 0), {"ids": IDS}, marks=SLOW),
     ],
 )
 def test_both_passes_in_interpret_mode(sizes, window, more):

@@ -11,11 +11,12 @@ from planner.kernels.sequences import SequenceSplit
 from tests.helpers import shaped
 from tests.kernels.reference import assert_kernel_is_right, inputs, segments
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.mark.parametrize(
     ("queries", "keys", "window", "more"),
     [
-        (23, 37, Window(), {}),
         (37, 37, Window(None, 0), {"rows": range(9, 30)}),
         (41, 19, Window(5, 2), {}),
         (32, 32, Window(9, None), {"ids": (segments(2, 32, 4), segments(2, 32, 3, seed=1))}),

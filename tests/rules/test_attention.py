@@ -27,6 +27,8 @@ from tests.helpers import (
 from tests.kernels.reference import inputs, reference, segments, with_gradients
 from tests.rules.running import count_candidates, run_copies
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 CAUSAL = with_gradients(planner.attention, is_causal=True)
 
 
