@@ -1,4 +1,4 @@
-"""`planner.attention` on an NVIDIA GPU. Run these with `JAX_PLATFORMS=cuda,cpu`."""
+"""`planner.attention` on an NVIDIA GPU. Run these with `PLANNER_TEST_PLATFORMS=cuda,cpu`."""
 
 import re
 from functools import partial
