@@ -3,11 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
+
+import jax
 
 import planner
 from benchmarks.against_jit import learning, plain, solvers  # noqa: F401
 from benchmarks.against_jit.program import PROGRAMS, large
 from benchmarks.estimates.case import Case, Step
+from planner import compat
 
 
 def cases() -> list[Case]:
@@ -18,4 +22,12 @@ def cases() -> list[Case]:
 def _step(name: str) -> Iterator[Step]:
     program = PROGRAMS[name](large)
     cluster = planner.Cluster("cpu", num_devices=8).with_mesh(x=8)
-    yield Step(program.fn, program.args, cluster, {"in_shardings": program.specs})
+    options: dict[str, Any] = {"in_shardings": program.specs}
+    # A compiled loop of unknown length counts as one trip, so the estimate's must too.
+    if compat.contains(jax.make_jaxpr(program.fn)(*program.args), _is_while):
+        options["constraints"] = [planner.Trips(1)]
+    yield Step(program.fn, program.args, cluster, options)
+
+
+def _is_while(eqn: Any) -> bool:
+    return bool(eqn.primitive.name == "while")

@@ -108,6 +108,9 @@ class Partitioner(ScheduleBuilder):
         """A `shard_map`'s body names the mesh's own axes, where the assignment has their parts."""
         sizes = {axis: math.prod(cuts) for axis, cuts in self.mesh.cuts.items()} | dict(self.sizes)
         found = self.prices.inside(rule, Split(assignment[: len(rule.sizes)], sizes))
+        op = self.graph.ops[self._passed]
+        if op.primitive in ("reduce_max", "reduce_min") and rule.local and found:
+            found = [replace(each, bytes=each.bytes // 2) for each in found]  # with no flag for NaN
         return found and [replace(each, axes=self.mesh.wholes(each.axes)) for each in found]
 
     def obtain(self, value: int, sharding: TensorSharding, index: int) -> int:

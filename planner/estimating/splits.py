@@ -9,13 +9,15 @@ from collections.abc import Sequence
 
 from planner.estimating.lookups import split_lookup
 from planner.estimating.products import split_product
-from planner.estimating.projection import Layout, Splitting, merged, project
+from planner.estimating.projection import ByFactor, Layout, Splitting, merged, project
 from planner.estimating.subaxes import CutMesh
 from planner.graph.ir import Type
 from planner.rules.factors import Assignment, OpShardingRule, Split, Work, joined
 from planner.sharding.specs import Sizes, ways
 
 _PRODUCTS = ("conv_general_dilated", "dot_general")
+_ALONG_A_DIMENSION = ("concatenate", "cumsum", "sort", "top_k", "triangular_solve")
+"""Our rules for these can do more than XLA's partitioner, or do it in another way."""
 
 
 def split_operation(
@@ -42,6 +44,8 @@ def split_operation(
         found = Splitting(split_lookup(rule, arrays, types, layouts, sizes))
     elif rule.work is Work.REDUCE and name.startswith(("reduce", "arg")):
         found = Splitting(merged(rule, results if layouts[0] is None else operands[:1]))
+    elif name in _ALONG_A_DIMENSION and layouts[0] is not None:
+        found = Splitting(_along_a_dimension(name, rule, types, layouts[0], results[0], sizes))
     else:
         kept = set(joined(dim for dims in rule.results for dim in dims))
         summed = [{f: axes for f, axes in each.items() if f not in kept} for each in operands]
@@ -51,6 +55,44 @@ def split_operation(
     if rule.fixed is not None:
         return found
     return found._replace(assignment=_feasible(rule, found.assignment, sizes))
+
+
+def _along_a_dimension(
+    name: str,
+    rule: OpShardingRule,
+    types: Sequence[Type],
+    operand: Layout,
+    result: ByFactor,
+    sizes: Sizes,
+) -> Assignment:
+    """XLA keeps the dimension that such an operation works along whole, but for `top_k`."""
+    (first, *_), own = (
+        rule.operands,
+        project(rule, rule.operands[0], types[0].shape, operand, sizes),
+    )
+    if name == "top_k":  # it gathers all rows, unless each row is split
+        across = any(axes and f not in result for f, axes in own.axes.items())
+        return merged(rule, [own.axes] if across else [])
+    if name == "triangular_solve":
+        return merged(rule, [{f: axes for f, axes in result.items() if f in own.axes}])
+    if name == "cumsum":
+        summed = [f for f in result if _exchanges_along(rule, f)]
+        return merged(rule, [{f: axes for f, axes in result.items() if f not in summed}])
+    # The axes of a sorted or joined dimension move to another one, and back.
+    found = {f: axes for f, axes in result.items() if f not in rule.sliding}
+    along = (d for d, dim in enumerate(first) if not dim or dim[0] in rule.sliding)
+    taken = {axis for axes in found.values() for axis in axes}
+    moved = tuple(axis for d in along for axis in operand[d] if axis not in taken)
+    fitting = (f for f in found if rule.sizes[f] % ways(found[f] + moved, sizes) == 0)
+    if (factor := next(fitting, None)) is not None:
+        return merged(rule, [found | {factor: found[factor] + moved}])
+    return merged(rule, [result])
+
+
+def _exchanges_along(rule: OpShardingRule, factor: int) -> bool:
+    assignment = tuple(("probe",) * (f == factor) for f in range(len(rule.sizes)))
+    sent = rule.exchanges and rule.exchanges(Split(assignment, {"probe": 2}))
+    return any(each.axes for each in sent or ())
 
 
 def _feasible(rule: OpShardingRule, assignment: Assignment, sizes: Sizes) -> Assignment:

@@ -78,17 +78,16 @@ def _estimate(request: PlanRequest, saved: Document, name: str) -> PlanData:
         for side in ("arguments", "results")
     )
     options = replace(own.options, as_jit=True, constraints=())
+    if options.usable_bytes:  # no limit was given
+        options = replace(options, memory_limit=saved["predicted"]["memory_limit"], usable_bytes=0)
     given = replace(own, options=options, in_shardings=ins, out_shardings=outs, earlier={})
     plan = estimated(given, _variant(saved)._replace(factors=()))
     _check_layouts(prepare(replace(own, earlier={}), plan.variant), plan, name)
     if write_script(plan.schedule) != saved["operations"]:
         return plan
-    limit = saved["predicted"]["memory_limit"] if options.usable_bytes else options.memory_limit
     timeline = _timeline(prepare(given, plan.variant), plan.schedule, saved)
     timeline = replace(timeline, memory=plan.timeline.memory)
-    return replace(
-        plan, timeline=timeline, memory_limit=limit, profile=saved["hardware"]["profile"]
-    )
+    return replace(plan, timeline=timeline, profile=saved["hardware"]["profile"])
 
 
 def _sharding(request: PlanRequest, row: Document) -> NamedSharding:
