@@ -94,7 +94,7 @@ MANY_TRIPS = 100
 CALLBACK_SECONDS = 1e-4
 """Stopping a device, entering Python and starting the device again."""
 HOST_BANDWIDTH = 2e10
-"""Bytes a second between a device and its host: about what 16 lanes of PCIe 4 deliver."""
+"""Bytes a second to a host, where a profile does not say: about what 16 lanes of PCIe 4 deliver."""
 
 # What compilers do
 
@@ -110,6 +110,9 @@ LATENCY_BYTES = 2**16
 """A collective of no more bytes is all latency, so it gains by sharing one with its neighbours."""
 STACKED_SUM_BYTES = 2**20
 """A smaller sum that a loop stacks may be reduced after it, to pay one latency for all trips."""
+OVERLAP_REACH = 8
+"""A transfer runs beside at most this many products, about a layer's. More would only fill memory
+where the links cannot keep up anyway."""
 GATHERS_TOGETHER = 4
 """The most gathers that are taken to share a latency: weights are not all fetched at once."""
 

@@ -42,7 +42,10 @@ class CudaBackend(Backend):
     )
     queue_depth = None
     matmul_bits = (10, 10)  # TensorFloat-32
-    extra_fields = ("launch_seconds", "ramp", "pair_share", "device")
+    extra_fields = (
+        *("launch_seconds", "ramp", "pair_share", "device"),
+        *("matmul_slowdown", "memory_slowdown", "attention_share", "hidden_share"),
+    )
 
     def usable_bytes(self, profile: Profile) -> int:
         """JAX's share of the GPU: 75%, unless the environment says otherwise."""

@@ -1,12 +1,26 @@
 """Prices NCCL's collectives on GPUs that a fast link joins in domains, and a network beyond."""
 
 import math
+from typing import Any
 
-from planner.backend import Arithmetic, CostModel, Topology
+import numpy as np
+
+from planner.backend import Arithmetic, Attention, CostModel, MatmulShape, Slowdowns, Topology
 from planner_cuda import optimizations, rates
 
 # Point-to-point traffic uses too few of NCCL's channels to fill a network card.
 _PERMUTE_SHARE_OF_NETWORK = 0.5
+# Starting and storing a tile of the result takes as long as this much more depth. Published timings
+# of five kinds of GPU give 100 to 200.
+_TILE_OVERHEAD = 170
+_TILE = 64
+_LEAST_SHARE = 1 / 32  # What the CUDA cores reach, to which XLA gives the thinnest products.
+_DEEP = 8192  # The depth of the matmuls whose rate a profile states.
+# In attention, a softmax takes as long as this much more width, and a row's start and its partly
+# masked blocks as long as this many more keys.
+_SOFTMAX_WIDTH = 64
+_ROW_KEYS = 200
+_BACKWARD = 0.8  # The backward kernel's rate over the forward kernel's.
 
 
 class CudaCostModel(CostModel):
@@ -26,6 +40,25 @@ class CudaCostModel(CostModel):
         self._launch = topology.profile.extra_figure("launch_seconds")
         self._ramp = topology.profile.extra_figure("ramp")
         self._pair = topology.profile.extra_figure("pair_share") or 1.0
+        figure = topology.profile.extra_figure
+        self.hidden_share = min(figure("hidden_share", 0.2), 1.0)
+        self.slowdowns = Slowdowns(
+            figure("matmul_slowdown") or 1.0, figure("memory_slowdown") or 1.0
+        )
+        self._attention = figure("attention_share") or 0.7
+
+    def matmul_share(self, shape: MatmulShape) -> Any:
+        """Less for a short sum, and for sides that end in part of a tile."""
+        _, m, n, k = shape
+        filled = m * n / (np.ceil(m / _TILE - 1e-6) * np.ceil(n / _TILE - 1e-6) * _TILE**2)
+        share = filled * k / (k + _TILE_OVERHEAD) * (1 + _TILE_OVERHEAD / _DEEP)
+        return np.clip(share, _LEAST_SHARE, 1)
+
+    def attention_share(self, attention: Attention) -> float:
+        """`extra.attention_share` is that of a forward pass over long rows, with heads of 128."""
+        backward, width, keys = attention
+        heads = min(width, 128) / (min(width, 128) + _SOFTMAX_WIDTH) * (1 + _SOFTMAX_WIDTH / 128)
+        return self._attention * heads * keys / (keys + _ROW_KEYS) * (_BACKWARD if backward else 1)
 
     def rate_of(self, arithmetic: Arithmetic) -> float:
         if arithmetic.of_parts():

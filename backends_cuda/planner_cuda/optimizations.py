@@ -11,6 +11,9 @@ _THRESHOLDS = {
 }
 _THRESHOLD = 32 * 2**20
 _SCHEDULER = "xla_gpu_enable_latency_hiding_scheduler"
+_PIPELINE = {f"xla_gpu_pipeline_{kind}": f"xla_gpu_enable_pipelined_{kind}" for kind in _THRESHOLDS}
+"""The options that move collectives into a loop's neighbouring trip, with their former names."""
+_ON = "COLLECTIVE_PIPELINING_MODE_ON"
 
 
 def under(options: Mapping[str, Any]) -> list[Optimization]:
@@ -61,10 +64,18 @@ def _overlap(options: Mapping[str, Any]) -> Optimization:
     if "latency-hiding-scheduler" in flags.listed(options, flags.DISABLED_PASSES):
         blocking.add("allcollectives")
     spelled = {kind: kind.replace("_", "") for kind in KINDS} | {"permute": "collectivepermute"}
+    unset = {new: old for new, old in _PIPELINE.items() if not options.keys() & {new, old}}
+    across_trips = all(
+        new in unset or str(options.get(new, "")).upper() == _ON or flags.switch(options, old)
+        for new, old in _PIPELINE.items()
+    )
+    across = ", across a loop's trips too" * across_trips
     return Optimization(
         "overlap",
-        "The latency-hiding scheduler runs collectives beside independent compute.",
-        compiler_options={_SCHEDULER: True},
+        f"The latency-hiding scheduler runs collectives beside independent compute{across}.",
+        compiler_options={_SCHEDULER: True, **dict.fromkeys(unset, _ON)},
+        former_options={new: {old: True} for new, old in unset.items()},
+        across_trips=across_trips,
         # From Hopper on, the estimator turns the scheduler on whatever its own option says.
         disabled_options={
             _SCHEDULER: False,

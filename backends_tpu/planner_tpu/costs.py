@@ -6,12 +6,29 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
-from planner.backend import Arithmetic, Collective, CostModel, Span, Topology
+from planner.backend import (
+    Arithmetic,
+    Attention,
+    Collective,
+    CostModel,
+    MatmulShape,
+    Slowdowns,
+    Span,
+    Topology,
+)
 from planner_tpu import optimizations, rates
 from planner_tpu.tiles import LANES
 
 _TILE_BYTES = 8192
+_WIDE_UNITS = ("v6e", "tpu7x")  # Their matrix units are 256 wide, and the others' 128.
+_SUBLANES = 8
+_LEAST_SHARE = 1 / 64  # What the vector unit reaches, to which XLA gives the thinnest products.
+# In attention, a softmax takes as long as this much more width, and the masked part of the blocks
+# on the diagonal as long as this many more keys.
+_SOFTMAX_WIDTH = 128
+_ROW_KEYS = 256
 
 
 class TpuCostModel(CostModel):
@@ -26,6 +43,31 @@ class TpuCostModel(CostModel):
         super().__init__(topology)
         self._launch = topology.profile.extra_figure("launch_seconds")
         self._sparse_core = optimizations.scatters_on_all_sides(topology)
+        figure = topology.profile.extra_figure
+        self.hidden_share = min(figure("hidden_share", 0.2), 1.0)
+        self.slowdowns = Slowdowns(
+            figure("matmul_slowdown") or 1.0, figure("memory_slowdown") or 1.0
+        )
+        self._attention = figure("attention_share") or 0.5
+        self._unit = 256 if topology.profile.extra.get("generation") in _WIDE_UNITS else LANES
+
+    def matmul_share(self, shape: MatmulShape) -> Any:
+        """The matrix unit holds a square of one operand, and the other's rows stream past it."""
+
+        def filled(size: Any, unit: int) -> Any:
+            return size / (np.ceil(size / unit - 1e-6) * unit)
+
+        _, m, n, k = shape
+        ways = (
+            filled(held, self._unit) * filled(rows, _SUBLANES) for held, rows in ((m, n), (n, m))
+        )
+        return np.maximum(filled(k, self._unit) * np.maximum(*ways), _LEAST_SHARE)
+
+    def attention_share(self, attention: Attention) -> float:
+        """`extra.attention_share` is that of long rows, with heads of 128."""
+        _, width, keys = attention
+        heads = width / (width + _SOFTMAX_WIDTH) * (1 + _SOFTMAX_WIDTH / 128)
+        return min(1.0, self._attention * heads) * keys / (keys + _ROW_KEYS)
 
     def collective_seconds(self, kind: str, axes: tuple[str, ...], nbytes: float) -> float:
         """Adds up the time within a chip, along the torus's sides, and between slices."""

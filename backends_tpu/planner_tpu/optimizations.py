@@ -105,6 +105,7 @@ def _overlap(topology: Topology) -> Optimization:
         compiler_options={name: value for name, value in options.items() if name not in given},
         disabled_options=dict.fromkeys([*offloads, _FUSION, _SCHEDULER], False),
         kinds=() if flags.switch(given, _SCHEDULER) is False else tuple(kinds),
+        across_trips=True,
     )
 
 

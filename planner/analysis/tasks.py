@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from planner import tuning
 from planner.analysis.liveness import Liveness, Storage
 from planner.analysis.program import Program
 from planner.graph.ir import EdgeKind, Graph, Op, Phase, Type
@@ -18,6 +19,7 @@ from planner.hardware.costs import CostModel
 from planner.rules.factors import Dim, OpShardingRule, Work, joined
 
 _Positions = tuple[int, ...]
+TO_HOST, FROM_HOST = "to the host", "from the host"
 _WINDOWS = ("roll", "slice")
 
 
@@ -51,6 +53,9 @@ class Task:
     """If it is priced by these instead, each with how often it runs."""
     dtype: str
     """The name of the rate that it computes at."""
+    is_dot: bool = False
+    host_way: str = ""
+    """`TO_HOST` or `FROM_HOST`, if all that it does is to copy its operand."""
 
     def unsplit(self) -> tuple[int, int]:
         """The bytes that it reads and writes, and the elements of its largest array."""
@@ -71,6 +76,8 @@ class Task:
 
         rule, seconds = self.rule, np.zeros(len(cuts))
         arrays = list(zip(self.operands + self.results, rule.operands + rule.results, strict=True))
+        if self.host_way:
+            return seconds + self._host_seconds(costs) / blocks(*rule.operands[0])
         if self.parts is not None:
             seconds += _parts_seconds(self.parts, blocks, costs)
         elif self.reads or self.writes or rule.flops:
@@ -78,7 +85,10 @@ class Task:
                 arrays[n] for n in (*self.reads, *(len(self.operands) + n for n in self.writes))
             ]
             traffic = seconds + sum(kind.nbytes // blocks(*dims) for kind, dims in moved)
-            seconds = costs.compute_seconds(rule.flops / shares.prod(axis=1), traffic, self.dtype)
+            flops = _at_full_rate(rule, costs) / shares.prod(axis=1)
+            if self.is_dot:
+                flops = flops / costs.matmul_share(self._shape(blocks))
+            seconds = costs.compute_seconds(flops, traffic, self.dtype)
         if rule.sliding and rule.work is Work.CHEAP:
             # A compiler does not narrow these to the part that a device goes on to use. So what a
             # block has beyond an even share is written, even where the operation is fused.
@@ -90,36 +100,71 @@ class Task:
             seconds = seconds + self.element_seconds * np.max(elements, axis=0)
         return seconds + rule.seconds
 
+    def _shape(self, blocks: Callable[..., NDArray[np.float64]]) -> matmuls.MatmulShape:
+        """A dot's sizes on one device, from those of its arrays: b m k, b k n and b m n."""
+        rule, kinds = self.rule, (*self.operands, *self.results)
+        pairs = zip(kinds, rule.operands + rule.results, strict=True)
+        left, right, result = (kind.size / blocks(*dims) for kind, dims in pairs)
+        depth = rule.flops / 2 / self.results[0].size / blocks(rule.reduction_factors)
+        batch = left * right / result / depth**2
+        return matmuls.MatmulShape(batch, left / batch / depth, right / batch / depth, depth)
+
+    def _host_seconds(self, costs: CostModel) -> float:
+        bandwidth = costs.topology.profile.host_bandwidth or tuning.HOST_BANDWIDTH
+        return self.operands[0].nbytes / bandwidth
+
     def least_seconds(self, costs: CostModel, devices: int) -> float:
         """A bound on its time: as if it could be split evenly over all devices."""
 
         def blocks(factors: Sequence[int]) -> NDArray[np.int64]:
             return np.array([min(devices, math.prod(self.rule.sizes[f] for f in factors))])
 
+        if self.host_way:
+            return self._host_seconds(costs) / int(blocks(range(len(self.rule.sizes)))[0])
         if self.parts is not None:
             return float(np.sum(_parts_seconds(self.parts, blocks, costs)))
         nbytes, elements = self.unsplit()
         if not (nbytes or self.rule.flops or self.element_seconds):
             return self.rule.seconds
         count = blocks(range(len(self.rule.sizes)))
-        seconds = costs.compute_seconds(self.rule.flops / count, nbytes / count, self.dtype)
+        flops = _at_full_rate(self.rule, costs)
+        seconds = costs.compute_seconds(flops / count, nbytes / count, self.dtype)
         return float((seconds + self.element_seconds * (elements / count))[0]) + self.rule.seconds
 
 
-def find_tasks(program: Program, liveness: Liveness, costs: CostModel) -> list[Task]:
-    """The task of each operation."""
+def find_tasks(
+    program: Program, liveness: Liveness, costs: CostModel, hosted: frozenset[int] = frozenset()
+) -> list[Task]:
+    """The task of each operation. `hosted` holds the edges of the results that go to the host."""
     graph, known, tasks = program.graph, dict[object, Task](), []
     for index, (reads, writes) in enumerate(_accesses(graph, program.rules, liveness)):
         op, rule = graph.ops[index], program.rules[index]
-        dtype = _dtype(rule, graph, op, costs)
-        key = rule, reads, writes, costs.element_seconds(op.primitive), dtype
+        dtype, way = _dtype(rule, graph, op, costs), _host_way(graph, op, hosted)
+        key = rule, reads, writes, costs.element_seconds(op.primitive), dtype, way
         if key not in known:
             parts = _parts(rule, dtype, liveness.inner.get(index), costs)
             operands = tuple(graph.types[value] for value in op.operands[: len(rule.operands)])
             results = tuple(graph.types[value] for value in op.results)
-            known[key] = Task(rule, operands, results, reads, writes, key[3], parts, dtype)
+            is_dot = op.primitive == "dot_general" and rule.multiplies
+            known[key] = Task(
+                rule, operands, results, reads, writes, key[3], parts, dtype, is_dot, way
+            )
         tasks.append(known[key])
     return tasks
+
+
+def _host_way(graph: Graph, op: Op, hosted: frozenset[int]) -> str:
+    if not op.operands or (op.primitive != "device_put" and op.edge not in hosted):
+        return ""
+    before = graph.types[op.operands[0]].host
+    after = op.edge in hosted or graph.types[op.results[0]].host
+    return "" if before == after else TO_HOST if after else FROM_HOST
+
+
+def _at_full_rate(rule: OpShardingRule, costs: CostModel) -> float:
+    """The FLOPs that would take as long as the rule's own, at the rate of a large matmul."""
+    attention = rule.kernel and rule.kernel.attention
+    return rule.flops / costs.attention_share(attention) if attention else rule.flops
 
 
 def _parts_seconds(
@@ -158,12 +203,14 @@ def _parts(
     rule: OpShardingRule, dtype: str, inner: Liveness | None, costs: CostModel
 ) -> _Parts | None:
     if rule.kernel and rule.kernel.traffic is not None:
-        part = TaskPart(tuple(range(len(rule.sizes))), dtype, rule.flops, rule.kernel.traffic, 0.0)
+        factors, flops = tuple(range(len(rule.sizes))), _at_full_rate(rule, costs)
+        part = TaskPart(factors, dtype, flops, rule.kernel.traffic, 0.0)
         return ((part, 1.0),) if rule.flops or rule.kernel.traffic else ()
     if rule.kernel or not (rule.body and inner):
         return None
     graph, rates = rule.body.graph, costs.topology.profile
-    by_op = [_as_parts(task) for task in find_tasks(Program(graph, rule.body.rules), inner, costs)]
+    tasks = find_tasks(Program(graph, rule.body.rules), inner, costs)
+    by_op = [_as_parts(task, costs) for task in tasks]
 
     def roughly(part: TaskPart) -> float:
         return part.flops / rates.flops["default"] + part.nbytes / rates.memory_bandwidth
@@ -175,11 +222,11 @@ def _parts(
     return tuple(parts.items())
 
 
-def _as_parts(task: Task) -> _Parts:
+def _as_parts(task: Task, costs: CostModel) -> _Parts:
     if task.parts is not None:
         return task.parts
     nbytes, elements = task.unsplit()
-    work = task.rule.flops, nbytes, elements * task.element_seconds
+    work = _at_full_rate(task.rule, costs), nbytes, elements * task.element_seconds
     return ((TaskPart((), task.dtype, *work), 1.0),) if any(work) else ()
 
 

@@ -44,22 +44,32 @@ class Workload:
     tasks: list[Task]
     """By operation."""
     least_seconds: list[float]
-    """By operation: its time if it is split as far as it can be."""
+    """By operation: its exposed time if it is split as far as it can be."""
     slack: Slack
     padding: Padding
     costs: CostModel
 
     @classmethod
-    def of(cls, program: Program, liveness: Liveness, target: Target) -> "Workload":
-        """It holds for any mesh of the target's devices."""
-        tasks, costs = find_tasks(program, liveness, target.costs), target.costs
+    def of(
+        cls,
+        program: Program,
+        liveness: Liveness,
+        target: Target,
+        hosted: frozenset[int] = frozenset(),
+    ) -> "Workload":
+        """It holds for any mesh of the target's devices. `hosted` is as for `find_tasks`."""
+        tasks, costs = find_tasks(program, liveness, target.costs, hosted), target.costs
         times = {task: task.least_seconds(costs, target.mesh.size) for task in set(tasks)}
         least = [times[task] for task in tasks]
-        slack = find_slack(program, liveness, least)
+        overlap = target.optimizations.get(optimization.OVERLAP)
+        across = bool(overlap and overlap.across_trips)
+        slack = find_slack(program, liveness, tasks, least, across_trips=across)
         if optimization.COLLECTIVE_COMBINING not in target.optimizations:
             slack = replace(slack, together={})
-        if optimization.OVERLAP not in target.optimizations:
-            slack = replace(slack, windows=dict.fromkeys(slack.windows, 0.0))
+        if not overlap:
+            slack = replace(slack, windows=dict.fromkeys(slack.windows, 0.0), exposed_copies={})
+        for index, share in slack.exposed_copies.items():
+            least[index] *= share
         return cls(
             program, liveness, tasks, least, slack, Padding(program, target.mesh.size), costs
         )
@@ -84,9 +94,12 @@ class Workload:
         kind, sent_as = self.graph.types[value], None
         if self.is_narrowed(value, users):
             sent_as = kind.cast(self.costs.matmul_dtype(kind.dtype))
-        window = self.slack.windows.get((value, users[0]))
-        if window is None:
+        windows = self.slack.windows
+        if (value, users[0]) not in windows:
             return TransferPricing(sent_as=sent_as, share=1 / self.slack.together.get(value, 1))
+        window = windows[value, users[0]]
+        if window and self.graph.ops[users[0]].scope:  # the products of a trip all lend their time
+            window = sum(windows.get((value, user), 0.0) for user in set(users))
         return TransferPricing(window, True, sent_as)
 
     def is_narrowed(self, value: int, users: Sequence[int]) -> bool:

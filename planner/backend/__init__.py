@@ -10,7 +10,7 @@ from planner.backend.optimization import Optimization
 from planner.hardware.collectives import KINDS, Collective
 from planner.hardware.costs import CostModel, Slowdowns
 from planner.hardware.figures import has_allocators_limit
-from planner.hardware.matmuls import Arithmetic
+from planner.hardware.matmuls import Arithmetic, Attention, MatmulShape
 from planner.hardware.profile import Link
 from planner.hardware.topology import Level, Request, Span, Topology
 from planner.kernels.blockwise import BlockwiseAttention
@@ -20,6 +20,7 @@ from planner.kernels.windows import Window
 __all__ = [
     "KINDS",
     "Arithmetic",
+    "Attention",
     "AttentionCase",
     "AttentionKernel",
     "Backend",
@@ -29,6 +30,7 @@ __all__ = [
     "Fusion",
     "Level",
     "Link",
+    "MatmulShape",
     "Operation",
     "Optimization",
     "Positions",

@@ -123,6 +123,7 @@ class Backend:
         """
         options = {k: v for each in optimizations for k, v in each.compiler_options.items()}
         owners = {key: each.name for each in optimizations for key in each.compiler_options}
+        former = {k: v for each in optimizations for k, v in each.former_options.items()}
         while True:
             try:
                 return lowered.compile(compiler_options=options or None)
@@ -130,6 +131,12 @@ class Backend:
                 match = re.search(r"No such compile option: '(.*?)'", str(error))
                 if match is None or match[1] not in options:
                     raise
+            if match[1] in former and owners[match[1]] != USER_OPTIONS:
+                instead = former.pop(match[1])
+                owners |= dict.fromkeys(instead, owners[match[1]])
+                del options[match[1]]
+                options |= instead
+                continue
             if owners[match[1]] == USER_OPTIONS:
                 raise PlannerError(
                     f"compiler_options has {match[1]!r}, which this compiler does not know. "

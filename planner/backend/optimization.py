@@ -25,7 +25,8 @@ class Optimization:
       module spells the collective out, for compilers that would not make it from annotations.
     - "collective_combining": collectives that nothing waits for share one latency for every
       `threshold_bytes`.
-    - "overlap": such collectives hide behind independent compute.
+    - "overlap": collectives and copies to and from the host run beside independent compute, and
+      with `across_trips` beside that of a loop's neighbouring trip too.
     - "deferred_reduction": a partial sum may be carried through a loop and reduced after it.
 
     Any other name only sets compiler options.
@@ -42,3 +43,6 @@ class Optimization:
     """The collectives that the compiler combines, or overlaps."""
     packed: tuple[str, ...] = ()
     """Those that it combines by copying their operands into one buffer, and their results out."""
+    across_trips: bool = False
+    former_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """By compiler option: what to set instead, for an older compiler that does not know it."""

@@ -113,7 +113,8 @@ def build_space(workload: Workload, demands: Demands, devices: int, limit: int) 
     )
     work = [Counter[tuple[Task, NodeMember, float]]() for _ in nodes.domains]
     for index, op in enumerate(graph.ops):
-        work[nodes.of[index]][workload.tasks[index], nodes.members[index], weights[op.scope]] += 1
+        weight = weights[op.scope] * workload.slack.exposed_copies.get(index, 1.0)
+        work[nodes.of[index]][workload.tasks[index], nodes.members[index], weight or 1e-6] += 1
     bound = math.fsum(weights[op.scope] * each for op, each in zip(graph.ops, least, strict=True))
     space = SearchSpace(workload, demands, nodes, [tuple(each.items()) for each in work], bound)
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.hardware.collectives import ALL_REDUCE, ALL_TO_ALL, PERMUTE, Collective
-from planner.hardware.matmuls import Arithmetic
+from planner.hardware.matmuls import Arithmetic, Attention, MatmulShape
 from planner.hardware.topology import Topology
 
 
@@ -29,7 +29,7 @@ class CostModel:
     """The figures under `extra` that are fitted to timed collectives, if a profile has them."""
 
     hidden_share = 0.75
-    """The share of its time that a collective still costs when it runs beside compute."""
+    """The share of its time that a collective still costs beside compute, by slowing that."""
 
     slowdowns = Slowdowns()
     """The methods price an operation alone, as it is timed. A plan's are multiplied by these."""
@@ -82,6 +82,14 @@ class CostModel:
         if dtype == "float64":
             return rates.get("float32", rates["default"]) / 2
         return rates["default"]
+
+    def matmul_share(self, shape: MatmulShape) -> Any:
+        """The share of `rate_of` that products of these shapes reach, which is at most 1."""
+        return 1.0
+
+    def attention_share(self, attention: Attention) -> float:
+        """The share of `rate_of` that a fused attention kernel reaches, on its unmasked scores."""
+        return 0.5
 
     def element_seconds(self, primitive: str) -> float:
         """What a JAX primitive takes beyond that, for each element of its largest array."""

@@ -50,6 +50,15 @@ class Arithmetic(NamedTuple):
         return self._replace(dtype=real) if real else None
 
 
+class MatmulShape(NamedTuple):
+    """`batch` products of m x k by k x n, on one device. Each size is an array, by candidate."""
+
+    batch: Any
+    m: Any
+    n: Any
+    k: Any
+
+
 class Attention(NamedTuple):
     """What decides the rate of a fused attention kernel."""
 

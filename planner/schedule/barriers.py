@@ -1,6 +1,6 @@
 """Passes that add the barriers without which XLA would hold more memory than was planned."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
 from planner import tuning
@@ -17,6 +17,10 @@ def is_late(schedule: Schedule, buffer: int) -> bool:
     """Whether a buffer cannot be filled in advance, so that a barrier with it holds others back."""
     kind, value = schedule.type(buffer), schedule.buffers[buffer].value
     return not (kind.opaque or kind.host or schedule.workload.slack.early[value])
+
+
+def _is_stored(schedule: Schedule, buffer: int) -> bool:
+    return schedule.workload.liveness.storage[schedule.buffers[buffer].value] is not Storage.FUSED
 
 
 def finish_forward_first(schedule: Schedule) -> Schedule:
@@ -72,12 +76,15 @@ def _largest_source(program: Program, result: int) -> int:
     return max(graph.types[value].nbytes for value in seen)
 
 
-def guard_reshards(schedule: Schedule, *, explicit_scatter: bool) -> Schedule:
+def guard_reshards(
+    schedule: Schedule, fetched_at: Mapping[int, int | None], *, explicit_scatter: bool
+) -> Schedule:
     """Keeps each reshard where it was planned, and as it was planned.
 
     Under `Guards.gathers`, a gather waits for an activation: a barrier on the weight alone would
-    still let it run at the very start. And XLA would make one collective of an all-reduce and a
-    further all-reduce or slice, which the search has priced and passed over.
+    still let it run at the very start. That is the last one made before the timeline has it start
+    (`fetched_at`), so that it overlaps as it was priced. And XLA would make one collective of an
+    all-reduce and a further all-reduce or slice, which the search has priced and passed over.
     """
     kinds = (ALL_REDUCE, SLICE) if explicit_scatter else (ALL_REDUCE,)
     merged = {each.source for each in schedule.reshards if each.step.kind in kinds}
@@ -88,20 +95,25 @@ def guard_reshards(schedule: Schedule, *, explicit_scatter: bool) -> Schedule:
 
     blocks = [list(block) for block in schedule.blocks]
     for block in blocks:
-        filled, latest = set[int](), list[int]()
+        filled, made = set[int](), list[tuple[int, int]]()
         for position, each in enumerate(block):
             if isinstance(each, Compute):
                 filled.update(() if each.method is Method.UNSTACKED else each.results)
                 stored = ops[each.op].kind in (OpKind.MOVE, OpKind.SOURCE)
                 if schedule.guards.gathers and (stored or rules[each.op].work is Work.HEAVY):
-                    latest = first_late(each.results, filled) or latest
+                    made += [(each.op, buffer) for buffer in first_late(each.results, filled)]
                 continue
             if isinstance(each, Reshard):
                 before = None
-                if each.hoistable and schedule.guards.gathers:
-                    before = tuple(
-                        first_late(schedule.computes[each.op].operands, filled) or latest
+                start = fetched_at.get(each.route, each.op)
+                if each.hoistable and schedule.guards.gathers and start is not None:
+                    latest = next(([buffer] for op, buffer in reversed(made) if op < start), [])
+                    operands = (
+                        schedule.computes[start].operands if start in schedule.computes else ()
                     )
+                    if start < each.op:  # one that would have been fused must stay so
+                        operands = tuple(b for b in operands if _is_stored(schedule, b))
+                    before = tuple(first_late(operands, filled) or latest)
                 after = each.step.kind == ALL_REDUCE and each.target in merged
                 block[position] = each._replace(barrier_before=before, barrier_after=after)
             filled.update(one.target for one in work_of(each) if isinstance(one, Reshard))

@@ -9,18 +9,21 @@ from planner.schedule.buckets import fill_buckets
 from planner.schedule.implied import implied_buffers
 from planner.schedule.instructions import Guards, Schedule
 from planner.schedule.methods import choose_methods
+from planner.schedule.simulator import Timeline
 from planner.target.resolving import Target
 
 
-def finish(schedule: Schedule, target: Target, guards: Guards, peak_bytes: int) -> Schedule:
-    """With its barriers, buckets and methods. `peak_bytes` is its peak without them."""
+def finish(schedule: Schedule, target: Target, guards: Guards, timeline: Timeline) -> Schedule:
+    """With its barriers, buckets and methods. `timeline` is its own without them."""
     scatter = target.optimizations.get(optimization.REDUCE_SCATTER)
     explicit = scatter is not None and scatter.explicit
     schedule = replace(schedule, guards=guards, implied=implied_buffers(schedule))
     if guards.forward:
         schedule = finish_forward_first(schedule)
     if combining := target.optimizations.get(optimization.COLLECTIVE_COMBINING):
-        most_bytes = min(combining.threshold_bytes, int(tuning.BUCKET_SHARE * peak_bytes))
+        most_bytes = min(
+            combining.threshold_bytes, int(tuning.BUCKET_SHARE * timeline.memory.peak_bytes)
+        )
         schedule = fill_buckets(schedule, target.costs, most_bytes)
     schedule = choose_methods(schedule, explicit_scatter=explicit)
-    return guard_reshards(schedule, explicit_scatter=explicit)
+    return guard_reshards(schedule, timeline.fetched_at, explicit_scatter=explicit)

@@ -69,7 +69,7 @@ class Reshard(NamedTuple):
     step: Step
     pricing: TransferPricing
     route: int
-    """The same number for all the steps of one route, which share their pricing's window."""
+    """The same number for all the steps of one route."""
     hoistable: bool
     """Whether it starts a gather that a compiler would like to do earlier, or only once."""
     barrier_before: tuple[int, ...] | None = None

@@ -1,39 +1,48 @@
 """The simulator, which prices a `Schedule` as a `Timeline` of one device.
 
-Instructions run one after another. A collective that overlaps compute takes only the time that
-`Prices.exposed` leaves of it, and a `cond` takes its dearest branch. A bucket costs what its
-members do, each at the price of a combined collective.
+The compute runs in program order, and `streams` lays the transfers beside it. Each then adds to the
+step what did not fit there, and what it slowed the compute by. A `cond` takes its dearest branch. A
+bucket costs what its members do, each at the price of a combined collective.
 """
 
+import itertools
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from planner.analysis.tasks import FROM_HOST
+from planner.graph.ir import OpKind
 from planner.hardware.collectives import Collective
-from planner.schedule.instructions import Compute, Region, Reshard, Schedule, work_of
+from planner.schedule.flights import InFlight
+from planner.schedule.instructions import Barrier, Compute, Region, Reshard, Schedule
 from planner.schedule.memory import LiveBytes, live_bytes
+from planner.schedule.spans import Placed, spans_of
+from planner.schedule.streams import Slot, Stream, Transfer, overlap, products_in
+from planner.sharding.caching import cached_method
 from planner.sharding.prices import Prices
+from planner.sharding.specs import Axes
 from planner.sharding.steps import LOCAL
 
 
 class Event(NamedTuple):
-    """An operation's compute, or a collective."""
+    """An operation's compute, a copy to or from the host, or a collective."""
 
     instruction: Compute | Reshard
     collective: Collective | None
     start: float
     """When it first starts, from the start of the step."""
     seconds: float
-    """Of one run, less what is hidden behind compute."""
+    """What one run adds to the step: its `duration`, less what is hidden behind compute."""
     runs: int
     """How many times a step it runs: its loops' trips, or zero in a branch that is not taken."""
+    duration: float
 
     @property
     def end(self) -> float:
-        return self.start + self.seconds
+        return self.start + self.duration
 
     @property
     def total(self) -> float:
@@ -55,6 +64,11 @@ class Timeline:
     memory: LiveBytes
     totals: Totals
     """The sums of the events, and the peak; unless a saved plan or a compiler has stated others."""
+    fetched_at: Mapping[int, int | None] = field(default_factory=dict)
+    """By route that runs ahead of its reader: the operation beside which it starts, or `None` if it
+    starts in the previous trip."""
+    shortfall: int = 0
+    """How much more memory it would take for no transfer to be held back by the limit."""
 
     @property
     def seconds(self) -> float:
@@ -69,6 +83,18 @@ class Timeline:
         return [(each, each.collective) for each in self.events if each.collective and each.runs]
 
 
+@dataclass(eq=False)
+class _Part:
+    """An event that has no place in time yet."""
+
+    instruction: Compute | Reshard
+    collective: Collective | None
+    duration: float
+    seconds: float
+    transfer: Transfer | None = None
+    start: float = 0.0
+
+
 class Simulator:
     """Prices the schedules of one workload on one mesh, and remembers its operations' times."""
 
@@ -76,48 +102,148 @@ class Simulator:
         self.prices = prices
         self._compute: dict[Hashable, float] = {}
 
-    def run(self, schedule: Schedule, saved: Sequence[float] = ()) -> Timeline:
-        """`saved` has the `seconds` of an earlier timeline's events, to keep that one's prices."""
-        graph, windows = schedule.graph, dict[int, float]()
-        parts: list[tuple[Compute | Reshard, Collective | None]] = []
-        seconds: list[float] = []
-        for each in schedule.in_program_order:
-            if isinstance(each, Compute):
-                parts += [(each, inside) for inside in (None, *each.collectives)]
-                seconds.append(self._compute_seconds(schedule, each))
-                seconds += [
-                    c.trips * self.prices.cost(c.kind, c.axes, c.bytes) for c in each.collectives
-                ]
-            elif (step := each.step).kind not in LOCAL:
-                parts.append((each, Collective(step.collective, step.axes, step.nbytes)))
-                seconds.append(self._exposed_seconds(each, windows))
-        if len(saved) == len(seconds):
-            seconds = list(saved)
+    def run(
+        self, schedule: Schedule, limit: float = math.inf, saved: Sequence[float] = ()
+    ) -> Timeline:
+        """No transfer takes the memory over `limit` in order to overlap.
 
-        by_op, numbers = [0.0] * len(graph.ops), dict[int, list[int]]()
-        for number, (each, _) in enumerate(parts):
-            by_op[each.op] += seconds[number]
-            numbers.setdefault(id(each), []).append(number)
-        runs, starts = graph.runs_given(by_op), [0.0] * len(parts)
+        `saved` has the `seconds` of an earlier timeline's events, to keep that one's prices.
+        """
+        graph, orders = schedule.graph, _orders(schedule)
+        parts = {id(each): self._parts(schedule, each) for each in schedule.in_program_order}
+        in_flight = InFlight(schedule, live_bytes(schedule), limit)
+        fetched_at: dict[int, int | None] = {}
+        for scope, order in enumerate(orders if self.prices.overlapped else ()):
+            placed = [parts.get(id(each), []) for each in order]
+            fetched_at |= self._overlap(schedule, scope, order, placed, in_flight)
+        listed = list(itertools.chain(*parts.values()))
+        for part, seconds in zip(listed, saved, strict=True) if len(saved) == len(listed) else ():
+            part.duration = max(seconds, part.duration) if part.transfer else seconds
+            part.seconds = seconds
+
+        by_op = [0.0] * len(graph.ops)
+        for part in listed:
+            by_op[part.instruction.op] += part.seconds
+        runs = graph.runs_given(by_op)
 
         def play(scope: int, clock: float) -> float:
-            for instruction in schedule.blocks[scope]:
-                for inner in instruction.scopes if isinstance(instruction, Region) else ():
+            clocks, moved = [], []
+            for each in orders[scope]:
+                clocks.append(clock)
+                for inner in each.scopes if isinstance(each, Region) else ():
                     clock += (play(inner, clock) - clock) * runs[inner] / (runs[scope] or 1)
-                for each in work_of(instruction):
-                    for number in numbers.get(id(each), ()):
-                        starts[number], clock = clock, clock + seconds[number]
+                for part in parts.get(id(each), ()):
+                    part.start, clock = clock, clock + part.seconds
+                    moved += [(part, part.transfer)] if part.transfer else []
+            for part, transfer in moved:
+                trips, slot = divmod(transfer.begins[0], len(clocks))
+                part.start = clocks[slot] + transfer.begins[1] + trips * (clock - clocks[0])
             return clock
 
         play(0, 0.0)
         events = [
-            Event(each, collective, start, time, runs[graph.ops[each.op].scope])
-            for (each, collective), start, time in zip(parts, starts, seconds, strict=True)
+            Event(
+                each, p.collective, p.start, p.seconds, runs[graph.ops[each.op].scope], p.duration
+            )
+            for p in listed
+            for each in [p.instruction]
         ]
         compute = math.fsum([each.total for each in events if each.collective is None])
         communication = math.fsum([each.total for each in events if each.collective])
-        memory = live_bytes(schedule)
-        return Timeline(events, memory, Totals(compute, communication, memory.peak_bytes))
+        memory = in_flight.total()
+        totals = Totals(compute, communication, memory.peak_bytes)
+        return Timeline(events, memory, totals, fetched_at, in_flight.shortfall)
+
+    def _parts(self, schedule: Schedule, each: Compute | Reshard) -> list[_Part]:
+        """Its events, priced as if nothing overlapped."""
+        found: list[tuple[Collective | None, float]] = []
+        if isinstance(each, Compute):
+            found.append((None, self._compute_seconds(schedule, each)))
+            found += [
+                (c, c.trips * self.prices.cost(c.kind, c.axes, c.bytes)) for c in each.collectives
+            ]
+        elif (step := each.step).kind not in LOCAL:
+            cost = self.prices.cost(step.collective, step.axes, step.nbytes, each.pricing.combined)
+            sent = Collective(step.collective, step.axes, step.nbytes)
+            found.append((sent, cost * each.pricing.share))
+        return [_Part(each, collective, seconds, seconds) for collective, seconds in found]
+
+    def _overlap(
+        self,
+        schedule: Schedule,
+        scope: int,
+        order: Sequence[Placed],
+        parts: Sequence[Sequence[_Part]],
+        in_flight: InFlight,
+    ) -> dict[int, int | None]:
+        """Hides what it can of one block's transfers. Returns their `Timeline.fetched_at`."""
+        workload, (_, kind, trips, *_) = schedule.workload, schedule.graph.scopes[scope]
+        streams = [self._stream(schedule, each) for each in order]
+        computing = [isinstance(each, Compute) for each in order]
+        rules = workload.program.rules
+        products = [n for n, each in enumerate(order) if computing[n] and rules[each.op].flops]
+        if not (products and any(streams)):
+            return {}
+        pipelined = self.prices.across_trips and kind == "scan" and trips > 1
+        is_product, spans = set(products), spans_of(schedule, order, pipelined)
+        ends = _route_ends(order)
+        slots, moving = list[Slot](), dict[Transfer, tuple[_Part, int]]()
+        latest: dict[int, Transfer] = {}
+        for place, (each, stream) in enumerate(zip(order, streams, strict=True)):
+            seconds = sum(part.seconds for part in parts[place])
+            if stream and (found := self._movable(schedule, each, ends)):
+                transfer = Transfer(place, seconds, stream, *spans[place], is_fetch=found[0])
+                if products_in(products, len(order), transfer):
+                    moving[transfer], seconds = (parts[place][0], found[1]), 0.0
+                    route = each.route if isinstance(each, Reshard) else -1 - place
+                    if (before := latest.get(route)) and transfer.is_fetch:
+                        before.neighbour = transfer
+                    elif before:
+                        transfer.neighbour = before
+                    latest[route] = transfer
+            slots.append(Slot(seconds, stream, place in is_product, isinstance(each, Region)))
+
+        def may_hold(transfer: Transfer, reach: int) -> bool:
+            place = min(max(reach - (not transfer.is_fetch), 0), len(order) - 1)
+            across = not 0 <= reach <= len(order)
+            return in_flight.hold(moving[transfer][1], order[place].op, across_trips=across)
+
+        overlap(slots, list(moving), may_hold)
+        fetched_at: dict[int, int | None] = {}
+        for transfer, (part, _) in moving.items():
+            hidden = transfer.hidden - transfer.across / trips  # one trip has no neighbour
+            slowing = self.prices.model.hidden_share if part.collective else 0.0
+            part.seconds, part.transfer = part.duration - (1 - slowing) * hidden, transfer
+            if isinstance(part.instruction, Reshard) and transfer.is_fetch and transfer.hidden:
+                op = order[transfer.reach].op if transfer.reach >= 0 else None
+                fetched_at.setdefault(part.instruction.route, op)
+        return fetched_at
+
+    def _movable(
+        self, schedule: Schedule, each: Placed, ends: Mapping[int, tuple[int, int]]
+    ) -> tuple[bool, int] | None:
+        """If it can run beside compute: whether it is a fetch, and the buffer that it holds."""
+        if isinstance(each, Compute):
+            is_fetch = schedule.workload.tasks[each.op].host_way == FROM_HOST
+            return is_fetch, each.results[0] if is_fetch else each.operands[0]
+        if not isinstance(each, Reshard) or each.step.kind not in self.prices.overlapped:
+            return None
+        before, after = map(schedule.nbytes, ends[each.route])
+        frees = schedule.nbytes(each.source) > schedule.nbytes(each.target)
+        return after > before, each.source if frees and after <= before else each.target
+
+    def _stream(self, schedule: Schedule, each: Placed) -> Stream:
+        """Empty for all but transfers."""
+        if isinstance(each, Reshard):
+            return () if each.step.kind in LOCAL else self._links(each.step.axes)
+        way = schedule.workload.tasks[each.op].host_way
+        return (way,) if way else ()
+
+    @cached_method
+    def _links(self, axes: Axes) -> Stream:
+        """The levels of the hardware that bound a collective: those with its outermost link."""
+        spans = self.prices.model.topology.spans(axes)
+        return tuple(span.level for span in spans if span.link == spans[0].link)
 
     def _compute_seconds(self, schedule: Schedule, compute: Compute) -> float:
         task = schedule.workload.tasks[compute.op]
@@ -127,12 +253,27 @@ class Simulator:
             self._compute[key] = float(task.seconds(cuts, self.prices.model)[0])
         return self._compute[key]
 
-    def _exposed_seconds(self, reshard: Reshard, windows: dict[int, float]) -> float:
-        """`windows` has what the earlier steps of each route have left of its window."""
-        step, pricing, prices = reshard.step, reshard.pricing, self.prices
-        whole = exposed = prices.cost(step.collective, step.axes, step.nbytes, pricing.combined)
-        if window := windows.get(reshard.route, pricing.window):
-            blocking = 0.0 if step.kind in prices.overlapped else whole
-            exposed = float(prices.exposed(whole, blocking, window))
-            windows[reshard.route] = window - (whole - exposed)
-        return exposed * pricing.share
+
+def _orders(schedule: Schedule) -> list[list[Placed]]:
+    """By scope: its work, its regions and the program's own barriers, in the graph's order."""
+    ops, orders = schedule.graph.ops, [list[Placed]() for _ in schedule.blocks]
+    for each in schedule.in_program_order:
+        orders[ops[each.op].scope].append(each)
+    for order, block in zip(orders, schedule.blocks, strict=True):
+        order += [
+            each
+            for each in block
+            if isinstance(each, Region | Barrier)
+            and ops[each.op].kind in (OpKind.REGION, OpKind.BARRIER)
+        ]
+        order.sort(key=lambda each: each.op)
+    return orders
+
+
+def _route_ends(order: Sequence[Placed]) -> dict[int, tuple[int, int]]:
+    """By route: the buffer that it starts from, and the one that it ends in."""
+    ends: dict[int, tuple[int, int]] = {}
+    for each in order:
+        if isinstance(each, Reshard):
+            ends[each.route] = ends.get(each.route, (each.source,))[0], each.target
+    return ends

@@ -46,8 +46,8 @@ class DraftPlan:
             gathers=self.lean or self.schedule.repeats or hoisted > limit,
             forward=self.lean or self.peak_bytes > tuning.GUARDED_ABOVE * limit,
         )
-        schedule = finish(self.schedule, request.target, guards, self.peak_bytes)
-        timeline, boundary = self.simulator.run(schedule), self._boundary()
+        schedule = finish(self.schedule, request.target, guards, self.timeline)
+        timeline, boundary = self.simulator.run(schedule, self.peak_bytes), self._boundary()
         return PlanData.of(self.prepared, schedule, timeline, boundary, self.gap, self.timed_out)
 
     def _boundary(self) -> Boundary:

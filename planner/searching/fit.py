@@ -83,12 +83,14 @@ class MemoryFit:
                 if hopeless or lowered < BUDGETS.step * goal:
                     break
                 goal += lowered // 2
-            elif (excess := (found := self._simulated(answer)).peak_bytes - goal) > 0:
+            elif (excess := (found := self._simulated(answer, goal)).peak_bytes - goal) > 0:
                 # The ILP leaves out some short-lived buffers.
                 allowed = min(allowed, answer.peak_bytes) - math.ceil(excess * 1.5**misses)
                 misses += 1
                 continue
             else:
+                if goal not in self._solved:
+                    answer, allowed, found = self._uncramped(answer, allowed, found, goal)
                 self._solved[goal] = answer, allowed
                 if measure is None:
                     return found
@@ -105,8 +107,8 @@ class MemoryFit:
         if (leanest := self.rounds.leanest()) is None:
             return None
         answers = self.rounds.quickest(leanest.peak_bytes, leanest), leanest
-        found = min(map(self._simulated, filter(None, answers)), key=lambda each: each.peak_bytes)
-        return replace(found, lean=True)
+        drafts = (self._simulated(each, 0) for each in answers if each)
+        return replace(min(drafts, key=lambda each: each.peak_bytes), lean=True)
 
     def needed(self, draft: DraftPlan, measure: Measure) -> int:
         """The compiler's peak, or else the predicted one.
@@ -153,9 +155,26 @@ class MemoryFit:
         """Whether another search like this could be built, and run, before the deadline."""
         return self.rounds.deadline.left() > 2 * self.build_seconds
 
-    def _simulated(self, answer: Answer) -> DraftPlan:
+    def _uncramped(
+        self, answer: Answer, allowed: int, found: DraftPlan, goal: int
+    ) -> tuple[Answer, int, DraftPlan]:
+        """The same, or a quicker answer that leaves room for the transfers which are under way.
+
+        The ILP counts on their overlap, but not the memory that they need for it.
+        """
+        if found.timeline.shortfall and not self.rounds.timed_out:
+            free = self.simulator.run(found.schedule)
+            lower = min(allowed, answer.peak_bytes) - (free.peak_bytes - goal)
+            if free.seconds < (1 - BUDGETS.gain) * found.seconds and lower > 0:
+                other = self.rounds.quickest(lower, answer)
+                draft = other and self._simulated(other, goal)
+                if other and draft and draft.peak_bytes <= goal and draft.seconds < found.seconds:
+                    return other, allowed, draft
+        return answer, allowed, found
+
+    def _simulated(self, answer: Answer, limit: int) -> DraftPlan:
         schedule = self.rounds.schedule(answer)
-        timeline = self.simulator.run(schedule)
+        timeline = self.simulator.run(schedule, limit)
         gap, timed_out = self.rounds.gap(answer, timeline.seconds), self.rounds.timed_out
         return DraftPlan(self.prepared, self.simulator, schedule, timeline, gap, timed_out)
 

@@ -22,6 +22,7 @@ from planner.frontend.signature import HOST, Abstract
 from planner.frontend.state import state_pairs
 from planner.graph.ir import Graph, OpKind
 from planner.hardware.collectives import REDUCE_SCATTER
+from planner.hardware.costs import CostModel
 from planner.searching.notes import program_notes
 from planner.sharding.prices import Combining, Prices
 from planner.transforms.variant import Variant
@@ -49,16 +50,7 @@ class Prepared:
 
     @cached_property
     def prices(self) -> Prices:
-        constraints, target = self.request.options.constraints, self.request.target
-        used = target.optimizations
-        forbidden = {k for c in constraints if isinstance(c, Forbid) for k in c.collectives}
-        if optimization.REDUCE_SCATTER not in used:
-            forbidden.add(REDUCE_SCATTER)
-        combining, overlap = Combining(), used.get(optimization.OVERLAP)
-        if how := used.get(optimization.COLLECTIVE_COMBINING):
-            sums = self.workload.slack.sums
-            combining = Combining(how.kinds, how.threshold_bytes, how.packed, sums)
-        return Prices(target.costs, forbidden, combining, overlap.kinds if overlap else ())
+        return prices_of(self.request, self.workload, self.request.target.costs)
 
     @cached_property
     def notes(self) -> list[str]:
@@ -72,6 +64,21 @@ class Prepared:
             Abstract(kind.shape, kind.dtype, False, kind.host or _is_on_host(given))
             for kind, given in zip(kinds, self.request.out_shardings, strict=True)
         ]
+
+
+def prices_of(request: PlanRequest, workload: Workload, costs: CostModel) -> Prices:
+    """What collectives cost under `costs`, with the optimizations that the request may use."""
+    constraints, target = request.options.constraints, request.target
+    used = target.optimizations
+    forbidden = {k for c in constraints if isinstance(c, Forbid) for k in c.collectives}
+    if optimization.REDUCE_SCATTER not in used:
+        forbidden.add(REDUCE_SCATTER)
+    combining, overlap = Combining(), used.get(optimization.OVERLAP)
+    if how := used.get(optimization.COLLECTIVE_COMBINING):
+        sums = workload.slack.sums
+        combining = Combining(how.kinds, how.threshold_bytes, how.packed, sums)
+    kinds, across_trips = (overlap.kinds, overlap.across_trips) if overlap else ((), False)
+    return Prices(costs, forbidden, combining, kinds, across_trips)
 
 
 def prepare(request: PlanRequest, variant: Variant | None = None) -> Prepared:
@@ -89,7 +96,7 @@ def prepare(request: PlanRequest, variant: Variant | None = None) -> Prepared:
             liveness, could_hoist = _liveness(request, program), least < limit
     demands, workload = (
         find_demands(request, program, pairs),
-        Workload.of(program, liveness, target),
+        Workload.of(program, liveness, target, _hosted(request, program.graph)),
     )
     seconds = time.monotonic() - start
     return Prepared(request, chosen, workload, pairs, demands, could_hoist, seconds)
@@ -99,13 +106,17 @@ def _is_on_host(given: object) -> bool:
     return getattr(given, "memory_kind", None) == HOST
 
 
+def _hosted(request: PlanRequest, graph: Graph) -> frozenset[int]:
+    """The edges of the results that go to the host's memory."""
+    results = zip(graph.results, request.out_shardings, strict=True)
+    return frozenset(edge for edge, given in results if _is_on_host(given))
+
+
 def _liveness(request: PlanRequest, program: Program) -> Liveness:
     graph, target = program.graph, request.target
     arguments = zip(graph.arguments, request.places, strict=True)
-    results = zip(graph.results, request.out_shardings, strict=True)
     donated = frozenset(edge for edge, place in arguments if place.donated)
-    hosted = frozenset(edge for edge, given in results if _is_on_host(given))
-    return find_liveness(program, donated, target.fusion, target.mesh.size, hosted)
+    return find_liveness(program, donated, target.fusion, target.mesh.size, _hosted(request, graph))
 
 
 def _check(graph: Graph, request: PlanRequest) -> None:

@@ -34,12 +34,15 @@ class Prices:
         forbidden: Collection[str],
         combining: Combining,
         overlapped: Collection[str],
+        across_trips: bool = False,
     ) -> None:
         self.model = model
         self.forbidden = forbidden
         self.combining = combining
         self.overlapped = overlapped
         """The kinds that can hide behind compute."""
+        self.across_trips = across_trips
+        """Whether they can hide behind that of a scan's neighbouring trip."""
         self.discounts = bool(combining.kinds) or model.slowdowns.collectives > 1
         """Whether any collective has another price when it is `combined`."""
         self._known: dict[tuple[str, Axes, int, bool], float] = {}
@@ -67,9 +70,9 @@ class Prices:
 
         `blocking` is their part in the kinds that cannot overlap. Both may be arrays.
         """
-        share = self.model.hidden_share
-        floor = seconds * share + (1 - share) * blocking
-        return np.maximum(seconds - window, np.minimum(floor, seconds))
+        with np.errstate(invalid="ignore"):  # both may be infinite
+            hidden = np.fmin(np.fmax(seconds - blocking, 0), window)
+        return seconds - (1 - self.model.hidden_share) * hidden
 
     def inside(self, rule: OpShardingRule, split: Split) -> list[Collective] | None:
         """The collectives within an operation, or `None` if it cannot be split in that way."""

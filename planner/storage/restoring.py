@@ -21,7 +21,6 @@ from planner.graph.digest import jaxpr_digest, op_name
 from planner.graph.ir import spec_axes
 from planner.schedule.finishing import finish
 from planner.schedule.instructions import Guards, Reshard, Schedule
-from planner.schedule.memory import live_bytes
 from planner.schedule.simulator import Simulator, Timeline, Totals
 from planner.searching.plan_data import PlanData
 from planner.searching.preparation import Prepared, prepare
@@ -53,7 +52,8 @@ def restore(request: PlanRequest, saved: Document, name: str, *, foreign: bool =
     prepared, predicted = _prepared(request, saved, name), saved["predicted"]
     schedule, target = ScriptReader(prepared, saved["operations"]).build(), prepared.request.target
     guards = Guards(**saved["program"]["barriers"])
-    schedule = finish(schedule, target, guards, live_bytes(schedule).peak_bytes)
+    unfinished = Simulator(prepared.prices).run(schedule, predicted["peak_bytes"])
+    schedule = finish(schedule, target, guards, unfinished)
     timeline, boundary = _timeline(prepared, schedule, saved), _boundary(prepared, saved)
     plan = PlanData.of(prepared, schedule, timeline, boundary, predicted["gap"], saved["timed_out"])
     plan = replace(
@@ -97,7 +97,7 @@ def _sharding(request: PlanRequest, row: Document) -> NamedSharding:
 
 def _timeline(prepared: Prepared, schedule: Schedule, saved: Document) -> Timeline:
     seconds = [float(each) for each in saved.get("timeline", "").split()]
-    timeline = Simulator(prepared.prices).run(schedule, seconds)
+    timeline = Simulator(prepared.prices).run(schedule, saved["predicted"]["peak_bytes"], seconds)
     return replace(timeline, totals=Totals(*(saved["predicted"][name] for name in Totals._fields)))
 
 
