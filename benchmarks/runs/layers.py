@@ -1,0 +1,165 @@
+"""A decoder's layers as MaxText writes them: named activations, each with a sharding constraint."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
+
+import planner
+from benchmarks.models.hints import Rules, hint
+from benchmarks.models.llama import attend, rms_norm, rope
+from benchmarks.runs.architecture import Architecture
+
+Layer = Mapping[str, jax.Array]
+Product = Callable[[jax.Array, jax.Array], jax.Array]
+RESIDUAL = "batch residual_length residual"
+_INPUT = "batch length _"
+_EIGHT_BITS = {"fp8": jnp.float8_e4m3fn, "int8": jnp.int8}
+
+
+def quantized(product: Callable[..., jax.Array], dtype: str) -> Product:
+    """`product` with all three of its matmuls in 8 bits, each operand scaled as a whole."""
+    if dtype not in _EIGHT_BITS:
+        return product
+    narrow = _EIGHT_BITS[dtype]
+
+    def rounded(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scale = jnp.abs(x).max() / 127
+        return (x / scale).astype(narrow), scale
+
+    def forward(x: jax.Array, y: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        (a, a_scale), (b, b_scale) = rounded(x), rounded(y)
+        return product(a, b, x.dtype) * (a_scale * b_scale), (a, a_scale, b, b_scale)
+
+    def backward(kept: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+        (a, a_scale, b, b_scale), (c, scale) = kept, rounded(cotangent)
+        contract = functools.partial(jnp.einsum, preferred_element_type=cotangent.dtype)
+        left, right = contract("bsn,kn->bsk", c, b), contract("bsk,bsn->kn", a, c)
+        return left * (scale * b_scale), right * (scale * a_scale)
+
+    function = jax.custom_vjp(lambda x, y: forward(x, y)[0])
+    function.defvjp(forward, backward)
+    return function
+
+
+def _dense(x: jax.Array, kernel: jax.Array, dtype: jax.typing.DTypeLike | None = None) -> jax.Array:
+    return jnp.matmul(x, kernel, preferred_element_type=dtype)
+
+
+class Layers:
+    """The layers of one run, on its mesh."""
+
+    def __init__(self, architecture: Architecture, rules: Rules) -> None:
+        self.architecture, self.run, self.rules = architecture, architecture.run, rules
+        self.product = quantized(_dense, self.run["dtype"])
+
+    def linear(self, x: jax.Array, kernel: jax.Array, dims: str, name: str = "") -> jax.Array:
+        y = hint(self.product(x, kernel.astype(x.dtype)), dims)
+        return checkpoint_name(y, name) if name else y
+
+    def layer(self, weights: Layer, x: jax.Array, window: int | None) -> jax.Array:
+        x = hint(x, RESIDUAL)
+        x = x + self.attention(
+            weights, hint(rms_norm(x, weights["attention_norm"]), _INPUT), window
+        )
+        normed = hint(rms_norm(x, weights["mlp_norm"]), _INPUT)
+        if "up" in weights:
+            x = x + self.mlp(weights, normed)
+        if "router" in weights:
+            mixture = self.dropping if self.run.noted("capacity_factor") else self.dropless
+            x = x + checkpoint_name(hint(mixture(weights, normed), RESIDUAL), "mlpwo")
+        return hint(x, RESIDUAL)
+
+    def attention(self, weights: Layer, x: jax.Array, window: int | None) -> jax.Array:
+        sizes, positions, run = self.architecture, jnp.arange(x.shape[1]), self.run
+        inputs = [
+            self.linear(x, weights[name], _INPUT) if name in weights else x
+            for name in ("query_down", "key_down")
+        ]
+
+        def project(name: str) -> jax.Array:
+            y = self.linear(inputs[name != "query"], weights[name], "batch length heads")
+            y = y.reshape(*x.shape[:2], -1, sizes.head_width)
+            if name != "value" and not run["model"].startswith(("gpt-", "gpt3", "mpt")):
+                y = rope(y, positions, 1e4)
+            return checkpoint_name(hint(y, "batch length heads _"), f"{name}_proj")
+
+        arrays = [project(name) for name in ("query", "key", "value")]
+        if is_fused(run.cells):
+            reach = window and (window - 1, 0)
+            y = planner.attention(*arrays, is_causal=True, local_window_size=reach)
+            y = hint(y, "batch length heads _")[..., : sizes.value_width]
+        else:
+            y = attend(*arrays, positions)
+        y = hint(y.reshape(*x.shape[:2], -1), "batch length heads")
+        return self.linear(y, weights["out"], RESIDUAL, "out_proj")
+
+    def mlp(self, weights: Layer, x: jax.Array) -> jax.Array:
+        hidden = jax.nn.silu(self.linear(x, weights["up"], "batch length hidden", "mlpwi"))
+        if "gate" in weights:
+            hidden *= self.linear(x, weights["gate"], "batch length hidden", "mlpwi")
+        return self.linear(hidden, weights["down"], RESIDUAL, "mlpwo")
+
+    def _routed(self, weights: Layer, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits = hint(x @ weights["router"].astype(x.dtype), _INPUT)
+        gates, chosen = jax.lax.top_k(logits, self.run.count("experts_per_token"))
+        return jax.nn.softmax(gates), chosen
+
+    def dropping(self, weights: Layer, x: jax.Array) -> jax.Array:
+        """Each expert takes so many tokens of a sequence, which matmuls with masks move."""
+        gates, chosen = self._routed(weights, x)
+        (batch, length, each), experts = chosen.shape, self.run.count("experts")
+        room = int(float(self.run.noted("capacity_factor")) * length * each / experts)
+        picks = jax.nn.one_hot(chosen, experts, dtype=jnp.int32)
+        places = jnp.cumsum(picks.reshape(batch, -1, experts), 1).reshape(picks.shape) * picks
+        shares = (picks * gates[..., None]).sum(2)
+        mask = hint(jax.nn.one_hot(places.sum(2) - 1, room, dtype=x.dtype), "batch _ _ _")
+        taken = hint(jnp.einsum("bsd,bsec->ebcd", x, mask), "expert group _ _")
+        up, gate, down = (weights[f"expert_{n}"].astype(x.dtype) for n in ("up", "gate", "down"))
+        first, second = (
+            hint(jnp.einsum("ebcd,edf->ebcf", taken, kernel), "expert group _ hidden")
+            for kernel in (up, gate)
+        )
+        given = jnp.einsum("ebcf,efd->ebcd", jax.nn.silu(first) * second, down)
+        given = hint(given, "expert group _ _", "_ batch _ _")
+        return jnp.einsum("ebcd,bsec->bsd", given, mask * shares[..., None])
+
+    def dropless(self, weights: Layer, x: jax.Array) -> jax.Array:
+        """Each device sorts its tokens by expert, and multiplies them in groups."""
+        gates, chosen = self._routed(weights, x)
+        narrow, tensor = _EIGHT_BITS.get(self.run["dtype"]), self.rules.axes["hidden"] or None
+
+        def grouped(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
+            if narrow:
+                rows, kernels = rows.astype(narrow), kernels.astype(narrow)
+            return jax.lax.ragged_dot(rows, kernels, sizes).astype(x.dtype)
+
+        def local(
+            x: jax.Array, gates: jax.Array, chosen: jax.Array, *kernels: jax.Array
+        ) -> jax.Array:
+            order = jnp.argsort(chosen.ravel())
+            sizes = jnp.bincount(chosen.ravel(), length=len(kernels[0]))
+            rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
+            hidden = jax.nn.silu(grouped(rows, kernels[0], sizes)) * grouped(
+                rows, kernels[1], sizes
+            )
+            given = grouped(hidden, kernels[2], sizes)[jnp.argsort(order)]
+            y = (given.reshape(*chosen.shape, -1) * gates[..., None]).sum(2)
+            return jax.lax.psum(y, tensor) if tensor else y
+
+        tokens = self.rules.sharding(x.shape, _INPUT).spec
+        into, out_of = PartitionSpec(None, None, tensor), PartitionSpec(None, tensor)
+        kernels = [weights[f"expert_{name}"].astype(x.dtype) for name in ("up", "gate", "down")]
+        specs = (tokens, tokens, tokens, into, into, out_of)
+        whole = jax.shard_map(local, mesh=self.rules.mesh, in_specs=specs, out_specs=tokens)
+        return whole(x, gates, chosen, *kernels)
+
+
+def is_fused(cells: Mapping[str, str]) -> bool:
+    """Whether a run had an attention kernel. Where its row is silent, its set's date decides."""
+    if cells["attention"] or "Transformer Engine" in cells["notes"]:
+        return True
+    return not cells["set"].startswith(("alpa", "jax-toolbox", "maxtext-v4", "vtrain"))
