@@ -110,6 +110,8 @@ LATENCY_BYTES = 2**16
 """A collective of no more bytes is all latency, so it gains by sharing one with its neighbours."""
 STACKED_SUM_BYTES = 2**20
 """A smaller sum that a loop stacks may be reduced after it, to pay one latency for all trips."""
+LEAST_COLLECTIVE_MATMUL = 1e-4
+"""A product of fewer seconds is not worth cutting into parts in order to hide a collective."""
 OVERLAP_REACH = 8
 """A transfer runs beside at most this many products, about a layer's. More would only fill memory
 where the links cannot keep up anyway."""

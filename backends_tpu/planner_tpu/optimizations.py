@@ -18,6 +18,10 @@ _FUSION = "xla_tpu_enable_async_collective_fusion"
 _FUSE = _FUSION + "_fuse_"
 _ASYNC = "xla_enable_async_"
 
+_MATMUL_MODES = {
+    kind: f"xla_tpu_{kind}_collective_matmul_mode" for kind in ("all_gather", "reduce_scatter")
+}
+
 # The options that offload each kind, along one side of the torus and along several.
 _OFFLOADS = {
     "all_gather": [_OFFLOAD + sides + "all_gather" for sides in ("", "2d_", "3d_")],
@@ -139,12 +143,18 @@ def for_topology(topology: Topology) -> list[Optimization]:
         Optimization("deferred_reduction", "A sum over a loop is reduced once, after it."),
         Optimization(
             "whole_collectives",
-            "Gathers and scatters stay as planned, rather than becoming permutes inside a matmul.",
+            "Gathers and scatters stay as planned, unless `collective_matmul` takes them.",
             compiler_options={
-                "xla_tpu_all_gather_collective_matmul_mode": "none",
-                "xla_tpu_reduce_scatter_collective_matmul_mode": "none",
+                **dict.fromkeys(_MATMUL_MODES.values(), "none"),
                 **(_GATHER_ON_CUBES if topology.profile.extra.get("max_cubes") else {}),
             },
+        ),
+        Optimization(
+            "collective_matmul",
+            "A gather or a scatter that a large matmul waits for becomes permutes inside it.",
+            compiler_options=dict.fromkeys(_MATMUL_MODES.values(), "post_spmd_conservative"),
+            disabled_options=dict.fromkeys(_MATMUL_MODES.values(), "none"),
+            kinds=tuple(_MATMUL_MODES),
         ),
     ]
 

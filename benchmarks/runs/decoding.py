@@ -17,15 +17,11 @@ def decoding_step(run: Run, mesh: Mesh) -> Step:
     architecture, tensor = Architecture(run), ("tensor",)
     data = ("data",) * ("data" in mesh.shape)
     names = dict.fromkeys(("heads", "hidden", "vocab", "expert"), tensor)
-    rules = Rules(mesh, names | {"batch": data, "cached": data + tensor})
+    rules = Rules(mesh, names | {"batch": data})
     weights = abstract_weights(architecture, rules, jnp.int8)
     batch, heads = run.count("global_batch_seqs"), architecture.heads[0]
-    kv_heads, width = run.count("kv_heads"), architecture.head_width
-    # Devices beyond the keys' heads share out the sequences. A latent cache has one head.
-    dims = "batch heads _ _" if kv_heads >= mesh.shape["tensor"] else "cached _ _ _"
-    shape = (batch, kv_heads, run.count("seq_len_tokens"), width)
-    if batch < mesh.size and dims.startswith("cached"):
-        dims = "batch _ heads _"
+    kv_heads, width = architecture.heads[1], architecture.head_width
+    shape, dims = (batch, kv_heads, run.count("seq_len_tokens"), width), "batch heads _ _"
 
     def cache(trips: int) -> jax.ShapeDtypeStruct:
         whole = (trips, *shape)
@@ -36,11 +32,13 @@ def decoding_step(run: Run, mesh: Mesh) -> Step:
         y = rms_norm(x, own["attention_norm"])
         inputs = [linear(y, own[n]) if n in own else y for n in ("query_down", "key_down")]
         query = hint(linear(inputs[0], own["query"]), "batch heads")
-        new = sum(hint(linear(inputs[1], own[n]), "batch heads").sum(-1) for n in ("key", "value"))
-        query = (query + new[:, None]).reshape(batch, kv_heads, heads // kv_heads, width)
-        query = hint(query, dims if dims.startswith("cached") else "batch heads _ _")
+        key, value = (
+            hint(linear(inputs[1], own[name]), "batch heads").reshape(batch, kv_heads, 1, width)
+            for name in ("key", "value")
+        )
+        query = hint(query.reshape(batch, kv_heads, heads // kv_heads, width) + key, dims)
         scores = jax.nn.softmax(jnp.einsum("bkgd,bktd->bkgt", query, keys.astype(x.dtype)))
-        y = jnp.einsum("bkgt,bktd->bkgd", scores, values.astype(x.dtype))
+        y = jnp.einsum("bkgt,bktd->bkgd", scores, values.astype(x.dtype)) + value
         y = hint(y[..., : architecture.value_width].reshape(batch, -1), "batch heads")
         x = x + hint(linear(y, own["out"]), "batch _")
         y = rms_norm(x, own["mlp_norm"])

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 import planner
 from benchmarks.models.hints import Rules, hint
-from benchmarks.models.llama import attend, rms_norm, rope
+from benchmarks.models.llama import rms_norm, rope
 from benchmarks.runs.architecture import Architecture
 
 Layer = Mapping[str, jax.Array]
@@ -49,6 +49,12 @@ def _dense(x: jax.Array, kernel: jax.Array, dtype: jax.typing.DTypeLike | None =
     return jnp.matmul(x, kernel, preferred_element_type=dtype)
 
 
+def _unfused(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    scores = jnp.einsum("bshd,bthd->bhst", query, key).astype(jnp.float32)
+    scores = jnp.where(jnp.tri(key.shape[1], dtype=bool), scores, -1e30)
+    return jnp.einsum("bhst,bthd->bshd", jax.nn.softmax(scores).astype(value.dtype), value)
+
+
 class Layers:
     """The layers of one run, on its mesh."""
 
@@ -63,9 +69,9 @@ class Layers:
     def layer(self, weights: Layer, x: jax.Array, window: int | None) -> jax.Array:
         x = hint(x, RESIDUAL)
         x = x + self.attention(
-            weights, hint(rms_norm(x, weights["attention_norm"]), _INPUT), window
+            weights, hint(rms_norm(x, weights["attention_norm"]), RESIDUAL), window
         )
-        normed = hint(rms_norm(x, weights["mlp_norm"]), _INPUT)
+        normed = hint(rms_norm(x, weights["mlp_norm"]), RESIDUAL)
         if "up" in weights:
             x = x + self.mlp(weights, normed)
         if "router" in weights:
@@ -93,7 +99,7 @@ class Layers:
             y = planner.attention(*arrays, is_causal=True, local_window_size=reach)
             y = hint(y, "batch length heads _")[..., : sizes.value_width]
         else:
-            y = attend(*arrays, positions)
+            y = _unfused(*arrays)
         y = hint(y.reshape(*x.shape[:2], -1), "batch length heads")
         return self.linear(y, weights["out"], RESIDUAL, "out_proj")
 
@@ -131,6 +137,7 @@ class Layers:
         """Each device sorts its tokens by expert, and multiplies them in groups."""
         gates, chosen = self._routed(weights, x)
         narrow, tensor = _EIGHT_BITS.get(self.run["dtype"]), self.rules.axes["hidden"] or None
+        stored = self.rules.axes["embed"]
 
         def grouped(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
             if narrow:
@@ -140,6 +147,10 @@ class Layers:
         def local(
             x: jax.Array, gates: jax.Array, chosen: jax.Array, *kernels: jax.Array
         ) -> jax.Array:
+            kernels = tuple(
+                jax.lax.all_gather(each, stored, axis=axis, tiled=True)
+                for each, axis in zip(kernels, (1, 1, 2), strict=True)
+            )
             order = jnp.argsort(chosen.ravel())
             sizes = jnp.bincount(chosen.ravel(), length=len(kernels[0]))
             rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
@@ -151,7 +162,7 @@ class Layers:
             return jax.lax.psum(y, tensor) if tensor else y
 
         tokens = self.rules.sharding(x.shape, _INPUT).spec
-        into, out_of = PartitionSpec(None, None, tensor), PartitionSpec(None, tensor)
+        into, out_of = PartitionSpec(None, stored, tensor), PartitionSpec(None, tensor, stored)
         kernels = [weights[f"expert_{name}"].astype(x.dtype) for name in ("up", "gate", "down")]
         specs = (tokens, tokens, tokens, into, into, out_of)
         whole = jax.shard_map(local, mesh=self.rules.mesh, in_specs=specs, out_specs=tokens)

@@ -25,7 +25,7 @@ class Priced:
 
     @property
     def fits(self) -> bool:
-        return self.plan.peak_bytes <= self.plan.memory_limit
+        return self.plan.peak_bytes <= self.plan._data.memory_limit
 
     def seconds(self, constants: Mapping[str, float]) -> float:
         """The step under a profile that has these figures."""

@@ -48,7 +48,7 @@ def rules_of(run: Run, mesh: Mesh) -> Rules:
     def present(*axes: str) -> tuple[str, ...]:
         return tuple(axis for axis in axes if mesh.shape.get(axis, 1) > 1)
 
-    tensor, is_maxtext = present("tensor"), run["framework"] == "maxtext"
+    tensor, splits_features = present("tensor"), run["jax"] == "1" and run["framework"] != "alpa"
     data = () if is_replicated_by_hand(run) else ("data",)
     return Rules(
         mesh,
@@ -58,7 +58,7 @@ def rules_of(run: Run, mesh: Mesh) -> Rules:
             "group": present(*data, "fsdp"),
             "length": present("context"),
             "residual_length": present("context") + tensor * run.count("sequence_parallel", 0),
-            "residual": tensor * is_maxtext,
+            "residual": tensor * splits_features,
             "embed": present("fsdp", "context", "expert"),
             "expert": present("expert"),
         },

@@ -45,6 +45,8 @@ class Slack:
     """By small sum that is waited for: how many are made side by side with it, itself included."""
     exposed_copies: dict[int, float]
     """By copy to or from the host: the share of its time that its pass is too short to hide."""
+    products: dict[tuple[int, int], float]
+    """As `windows`, for what a large product waits for: that product's seconds."""
 
 
 class _Pass(NamedTuple):
@@ -92,7 +94,7 @@ def find_slack(
             pools[passes[index]] += least_seconds[index]
 
     stretches = {each[:2]: elapsed[index] for index, each in enumerate(passes)}
-    sites = list(_sites(program, liveness, early))
+    sites = list(_sites(program, liveness, _without_products(program, early)))
     lenders: dict[_Pass, set[int]] = defaultdict(set)
     sums: dict[int, list[int]] = defaultdict(list)
     for site in sites:
@@ -120,7 +122,29 @@ def find_slack(
     exposed = {n: max(0, 1 - pools[way[0]] / (copies[way] or 1)) for n, way in ways.items()}
     busiest = max(sums, key=lambda scope: len(sums[scope]) * graph.runs[scope], default=0)
     together = _side_by_side(program, windows)
-    return Slack(early, roles.from_constants(graph), windows, sums[busiest], together, exposed)
+    constant, products = roles.from_constants(graph), _products(program, tasks, least_seconds)
+    return Slack(early, constant, windows, sums[busiest], together, exposed, products)
+
+
+def _products(
+    program: Program, tasks: Sequence[Task], least_seconds: Sequence[float]
+) -> dict[tuple[int, int], float]:
+    found = {}
+    for index, op in enumerate(program.graph.ops):
+        product = _summed_by(program, op.operands[0]) if op.kind is OpKind.MOVE else index
+        if tasks[product].is_dot and least_seconds[product] >= tuning.LEAST_COLLECTIVE_MATMUL:
+            found.update({(value, index): least_seconds[product] for value in op.operands})
+    return found
+
+
+def _without_products(program: Program, early: Sequence[bool]) -> list[bool]:
+    """By value: whether it is made from `early` ones with no product, as a quantized weight is."""
+    ready = list(early)
+    for op, rule in zip(program.graph.ops, program.rules, strict=True):
+        if op.edge < 0 and not rule.flops and all(ready[value] for value in op.operands):
+            for value in op.results:
+                ready[value] = True
+    return ready
 
 
 def _sites(program: Program, liveness: Liveness, early: Sequence[bool]) -> Iterator[_Site]:

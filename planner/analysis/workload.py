@@ -28,6 +28,8 @@ class TransferPricing(NamedTuple):
     """The type that the value travels in, if the compiler narrows it first."""
     share: float = 1.0
     """Its part of a collective that carries other values too."""
+    in_matmul: bool = False
+    """Whether its window is the time of the very product that reads or makes the value."""
 
     @property
     def onward(self) -> "TransferPricing":
@@ -66,6 +68,8 @@ class Workload:
         slack = find_slack(program, liveness, tasks, least, across_trips=across)
         if optimization.COLLECTIVE_COMBINING not in target.optimizations:
             slack = replace(slack, together={})
+        if optimization.COLLECTIVE_MATMUL not in target.optimizations:
+            slack = replace(slack, products={})
         if not overlap:
             slack = replace(slack, windows=dict.fromkeys(slack.windows, 0.0), exposed_copies={})
         for index, share in slack.exposed_copies.items():
@@ -96,6 +100,8 @@ class Workload:
             sent_as = kind.cast(self.costs.matmul_dtype(kind.dtype))
         windows = self.slack.windows
         if (value, users[0]) not in windows:
+            if product := self.slack.products.get((value, users[0])):
+                return TransferPricing(product, sent_as=sent_as, in_matmul=True)
             return TransferPricing(sent_as=sent_as, share=1 / self.slack.together.get(value, 1))
         window = windows[value, users[0]]
         if window and self.graph.ops[users[0]].scope:  # the products of a trip all lend their time

@@ -9,17 +9,18 @@ from planner.hardware.collectives import KINDS
 REDUCE_SCATTER = "reduce_scatter"
 COLLECTIVE_COMBINING = "collective_combining"
 OVERLAP = "overlap"
+COLLECTIVE_MATMUL = "collective_matmul"
 DEFERRED_REDUCTION = "deferred_reduction"
 USER_OPTIONS = "compiler_options"
 """The name under which the compile hook gets the user's own options, last."""
-KNOWN = (REDUCE_SCATTER, COLLECTIVE_COMBINING, OVERLAP, DEFERRED_REDUCTION)
+KNOWN = (REDUCE_SCATTER, COLLECTIVE_COMBINING, OVERLAP, COLLECTIVE_MATMUL, DEFERRED_REDUCTION)
 
 
 @dataclass(frozen=True)
 class Optimization:
     """Something that changes the search, the compile, or both. `disable` takes its name.
 
-    The search knows four names:
+    The search knows five names:
 
     - "reduce_scatter": a partial sum may be reduced straight into shards. With `explicit`, the
       module spells the collective out, for compilers that would not make it from annotations.
@@ -27,6 +28,8 @@ class Optimization:
       `threshold_bytes`.
     - "overlap": collectives and copies to and from the host run beside independent compute, and
       with `across_trips` beside that of a loop's neighbouring trip too.
+    - "collective_matmul": a gather of a large product's operand, or a reduce-scatter of its result,
+      runs in parts beside that product.
     - "deferred_reduction": a partial sum may be carried through a loop and reduced after it.
 
     Any other name only sets compiler options.

@@ -99,23 +99,24 @@ class Tables:
         if choices.assignments:
             seconds = seconds + task.seconds(choices.cuts[:, member.factors], self.prices.model)
         if task.rule.exchanges:
-            seconds += [self._inside(task, member.own(each)) for each in choices.assignments]
+            pairs = zip(choices.assignments, seconds.tolist(), strict=True)
+            seconds += [self._inside(task, member.own(each), own) for each, own in pairs]
         for kind, view in zip(task.results, member.results, strict=True):
             held += self.column(choices, view).nbytes(kind)
         return TaskCosts(seconds, held)
 
-    def _inside(self, task: Task, assignment: Assignment) -> float:
+    def _inside(self, task: Task, assignment: Assignment, compute: float) -> float:
         """The seconds of an operation's own collectives. Nothing forbids those of a `shard_map`."""
-        rule = task.rule
-        found = self.prices.inside(rule, Split(assignment[: len(rule.sizes)], self.sizes))
-        if found is None:
+        rule, split = task.rule, Split(assignment[: len(task.rule.sizes)], self.sizes)
+        if (found := self.prices.inside(rule, split)) is None:
             return math.inf
         price = self.prices.seconds if rule.fixed is None else self.prices.cost
-        return sum(price(each.kind, each.axes, each.bytes) * each.trips for each in found)
+        saved = sum(self.prices.saved_inside(rule, split, compute)) if rule.body else 0.0
+        return sum(price(each.kind, each.axes, each.bytes) * each.trips for each in found) - saved
 
     @cached_method
     def transfer(self, kind: Type, sources: Column, targets: Column, charge: Charge) -> Costs:
         """The exposed seconds a step of resharding a value from each source to each target."""
-        (window, combined, sent_as, share), weight = charge
-        seconds = self.router.table(sent_as or kind, sources, targets, combined, window)
+        (window, combined, sent_as, share, in_matmul), weight = charge
+        seconds = self.router.table(sent_as or kind, sources, targets, combined, window, in_matmul)
         return np.ascontiguousarray(seconds * weight * share)

@@ -54,6 +54,8 @@ class Exchange(NamedTuple):
     size: int
     dtype: Any
     trips: int = 1
+    beside: bool = False
+    """Whether it can run beside the operation's own compute."""
 
 
 class Kernel(NamedTuple):

@@ -10,6 +10,7 @@ from planner.graph.ir import Graph, Op, OpKind, Type, spec_axes
 from planner.hardware.collectives import ALL_GATHER
 from planner.rules.bodies import all_reduces
 from planner.rules.factors import Body, Call, Dims, Exchange, Factors, OpShardingRule, Split, Work
+from planner.rules.independence import has_work_beside
 from planner.rules.threads import Threads, find_threads
 
 _MOVES_INSIDE = (
@@ -84,12 +85,13 @@ def shard_map(call: Call, *, automatic: bool = True) -> OpShardingRule:
         for side in (threads.of_ops, threads.of_values)
     )
     body = Body(graph, rules, by_op, by_value)
+    beside = has_work_beside(body)
     return OpShardingRule(
         operands,
         results,
         tuple(counts),
         flops=body.flops * manual,
-        exchanges=lambda split: _sent(body, threads.of_ops, split),
+        exchanges=lambda split: _sent(body, threads.of_ops, beside, split),
         fixed=tuple(fixed),
         body=body,
         doubt=_MOVES_INSIDE * _has_own_layouts(graph, rules, threads),
@@ -105,7 +107,9 @@ def _has_own_layouts(graph: Graph, rules: Sequence[OpShardingRule], threads: Thr
     )
 
 
-def _sent(body: Body, threads: Sequence[Mapping[int, int]], outer: Split) -> list[Exchange]:
+def _sent(
+    body: Body, threads: Sequence[Mapping[int, int]], beside: Sequence[bool], outer: Split
+) -> list[Exchange]:
     """The collectives of one run of a body. Of a `cond`, the branch that sends the most counts."""
     graph = body.graph
     by_op = [
@@ -114,8 +118,8 @@ def _sent(body: Body, threads: Sequence[Mapping[int, int]], outer: Split) -> lis
     ]
     runs = graph.runs_given([sum(each.size * each.trips for each in sent) for sent in by_op])
     return [
-        each._replace(trips=each.trips * runs[op.scope])
-        for op, sent in zip(graph.ops, by_op, strict=True)
+        each._replace(trips=each.trips * runs[op.scope], beside=each.beside or free)
+        for op, sent, free in zip(graph.ops, by_op, beside, strict=True)
         for each in (sent if runs[op.scope] else ())
     ]
 

@@ -1,7 +1,7 @@
 """Sets a plan's predictions beside what the compiler made of it."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,10 +10,12 @@ from planner.backend.compiled import read_peak
 from planner.errors import PlannerError
 from planner.frontend.request import PlanRequest
 from planner.frontend.signature import split_statics
+from planner.hardware.collectives import ALL_GATHER, PERMUTE, REDUCE_SCATTER, Collective
 from planner.report import comparison
 from planner.report.comparison import Figures
 from planner.runtime import same_results
 from planner.searching.plan_data import PlanData
+from planner.sharding.specs import ways
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,29 @@ def verify(plan: PlanData, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ver
             predicted, Figures((), needed), (comparison.refusal(needed, searched=searched),)
         )
     compiled = Figures(executable.target.read_collectives(module), read_peak(module))
-    surprises = comparison.surprises(predicted, compiled, plan.memory_limit, searched=searched)
+    alike = (_with_rings(plan, figures) for figures in (predicted, compiled))
+    surprises = comparison.surprises(next(alike), next(alike), plan.memory_limit, searched=searched)
     if leaves is not None:
         surprises += same_results.differences(
             executable, plan.boundary.paths[len(leaves) :], leaves
         )
     return Verification(predicted, compiled, tuple(surprises))
+
+
+def _with_rings(plan: PlanData, figures: Figures) -> Figures:
+    """With permutes for the gathers and scatters over the axes of the plan's collective matmuls.
+
+    The compiler decides which of those it takes apart, and either way sends the same bytes.
+    """
+    rings = {each.axes for event, each in plan.timeline.sent() if event.in_matmul}
+
+    def as_permutes(each: Collective) -> Collective:
+        if each.axes not in rings or each.kind not in (ALL_GATHER, REDUCE_SCATTER):
+            return each
+        size = ways(each.axes, plan.schedule.sizes)
+        return replace(each, kind=PERMUTE, bytes=each.bytes // size, trips=each.trips * (size - 1))
+
+    return Figures(tuple(map(as_permutes, figures.collectives)), figures.peak_bytes)
 
 
 def _arrays(request: PlanRequest, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

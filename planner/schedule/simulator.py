@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from planner import tuning
 from planner.analysis.tasks import FROM_HOST
 from planner.graph.ir import OpKind
-from planner.hardware.collectives import Collective
+from planner.hardware.collectives import ALL_GATHER, Collective
 from planner.schedule.flights import InFlight
 from planner.schedule.instructions import Barrier, Compute, Region, Reshard, Schedule
 from planner.schedule.memory import LiveBytes, live_bytes
@@ -39,6 +40,8 @@ class Event(NamedTuple):
     runs: int
     """How many times a step it runs: its loops' trips, or zero in a branch that is not taken."""
     duration: float
+    in_matmul: bool = False
+    """Whether the compiler is to make permutes of it, inside the product that it belongs to."""
 
     @property
     def end(self) -> float:
@@ -93,6 +96,11 @@ class _Part:
     seconds: float
     transfer: Transfer | None = None
     start: float = 0.0
+    in_matmul: bool = False
+
+    def event(self, runs: int) -> Event:
+        times = self.start, self.seconds, runs, self.duration
+        return Event(self.instruction, self.collective, *times, self.in_matmul)
 
 
 class Simulator:
@@ -113,7 +121,7 @@ class Simulator:
         parts = {id(each): self._parts(schedule, each) for each in schedule.in_program_order}
         in_flight = InFlight(schedule, live_bytes(schedule), limit)
         fetched_at: dict[int, int | None] = {}
-        for scope, order in enumerate(orders if self.prices.overlapped else ()):
+        for scope, order in enumerate(orders if any(self.prices.overlap) else ()):
             placed = [parts.get(id(each), []) for each in order]
             fetched_at |= self._overlap(schedule, scope, order, placed, in_flight)
         listed = list(itertools.chain(*parts.values()))
@@ -141,13 +149,7 @@ class Simulator:
             return clock
 
         play(0, 0.0)
-        events = [
-            Event(
-                each, p.collective, p.start, p.seconds, runs[graph.ops[each.op].scope], p.duration
-            )
-            for p in listed
-            for each in [p.instruction]
-        ]
+        events = [part.event(runs[graph.ops[part.instruction.op].scope]) for part in listed]
         compute = math.fsum([each.total for each in events if each.collective is None])
         communication = math.fsum([each.total for each in events if each.collective])
         memory = in_flight.total()
@@ -155,18 +157,24 @@ class Simulator:
         return Timeline(events, memory, totals, fetched_at, in_flight.shortfall)
 
     def _parts(self, schedule: Schedule, each: Compute | Reshard) -> list[_Part]:
-        """Its events, priced as if nothing overlapped."""
-        found: list[tuple[Collective | None, float]] = []
+        """Its events, priced as if no other instruction ran beside them."""
+        prices = self.prices
         if isinstance(each, Compute):
-            found.append((None, self._compute_seconds(schedule, each)))
-            found += [
-                (c, c.trips * self.prices.cost(c.kind, c.axes, c.bytes)) for c in each.collectives
-            ]
-        elif (step := each.step).kind not in LOCAL:
-            cost = self.prices.cost(step.collective, step.axes, step.nbytes, each.pricing.combined)
-            sent = Collective(step.collective, step.axes, step.nbytes)
-            found.append((sent, cost * each.pricing.share))
-        return [_Part(each, collective, seconds, seconds) for collective, seconds in found]
+            own = self._compute_seconds(schedule, each)
+            parts = [_Part(each, None, own, own)]
+            for sent in each.collectives:
+                seconds = sent.trips * prices.cost(sent.kind, sent.axes, sent.bytes)
+                parts.append(_Part(each, sent, seconds, seconds))
+            if each.collectives and (rule := schedule.workload.program.rules[each.op]).body:
+                saved = prices.saved_inside(rule, schedule.split(each), own)
+                for part, seconds in zip(parts[1:], saved, strict=True):
+                    part.seconds -= seconds
+            return parts
+        if (step := each.step).kind in LOCAL:
+            return []
+        seconds = prices.cost(step.collective, step.axes, step.nbytes, each.pricing.combined)
+        seconds *= each.pricing.share
+        return [_Part(each, Collective(step.collective, step.axes, step.nbytes), seconds, seconds)]
 
     def _overlap(
         self,
@@ -184,19 +192,22 @@ class Simulator:
         products = [n for n, each in enumerate(order) if computing[n] and rules[each.op].flops]
         if not (products and any(streams)):
             return {}
-        pipelined = self.prices.across_trips and kind == "scan" and trips > 1
+        pipelined = self.prices.overlap.across_trips and kind == "scan" and trips > 1
         is_product, spans = set(products), spans_of(schedule, order, pipelined)
         ends = _route_ends(order)
+        dots = (n for n in products if workload.tasks[order[n].op].is_dot)
+        large = {n for n in dots if parts[n][0].seconds >= tuning.LEAST_COLLECTIVE_MATMUL}
         slots, moving = list[Slot](), dict[Transfer, tuple[_Part, int]]()
         latest: dict[int, Transfer] = {}
         for place, (each, stream) in enumerate(zip(order, streams, strict=True)):
             seconds = sum(part.seconds for part in parts[place])
-            if stream and (found := self._movable(schedule, each, ends)):
-                transfer = Transfer(place, seconds, stream, *spans[place], is_fetch=found[0])
-                if products_in(products, len(order), transfer):
-                    moving[transfer], seconds = (parts[place][0], found[1]), 0.0
+            if stream:
+                is_fetch, buffer = _held(schedule, each, ends)
+                transfer = Transfer(place, seconds, stream, *spans[place], is_fetch)
+                if self._can_move(parts[place][0], transfer, products, large, len(order)):
+                    moving[transfer], seconds = (parts[place][0], buffer), 0.0
                     route = each.route if isinstance(each, Reshard) else -1 - place
-                    if (before := latest.get(route)) and transfer.is_fetch:
+                    if (before := latest.get(route)) and is_fetch:
                         before.neighbour = transfer
                     elif before:
                         transfer.neighbour = before
@@ -214,23 +225,30 @@ class Simulator:
             hidden = transfer.hidden - transfer.across / trips  # one trip has no neighbour
             slowing = self.prices.model.hidden_share if part.collective else 0.0
             part.seconds, part.transfer = part.duration - (1 - slowing) * hidden, transfer
-            if isinstance(part.instruction, Reshard) and transfer.is_fetch and transfer.hidden:
+            if (
+                isinstance(part.instruction, Reshard)
+                and transfer.reach < transfer.slot
+                and transfer.is_fetch
+            ):
                 op = order[transfer.reach].op if transfer.reach >= 0 else None
                 fetched_at.setdefault(part.instruction.route, op)
         return fetched_at
 
-    def _movable(
-        self, schedule: Schedule, each: Placed, ends: Mapping[int, tuple[int, int]]
-    ) -> tuple[bool, int] | None:
-        """If it can run beside compute: whether it is a fetch, and the buffer that it holds."""
-        if isinstance(each, Compute):
-            is_fetch = schedule.workload.tasks[each.op].host_way == FROM_HOST
-            return is_fetch, each.results[0] if is_fetch else each.operands[0]
-        if not isinstance(each, Reshard) or each.step.kind not in self.prices.overlapped:
-            return None
-        before, after = map(schedule.nbytes, ends[each.route])
-        frees = schedule.nbytes(each.source) > schedule.nbytes(each.target)
-        return after > before, each.source if frees and after <= before else each.target
+    def _can_move(
+        self, part: _Part, transfer: Transfer, products: Sequence[int], large: set[int], count: int
+    ) -> bool:
+        """Whether it has a product to run beside. For a collective matmul, it widens the span."""
+        each, overlap = part.instruction, self.prices.overlap
+        is_async = each.step.kind in overlap.kinds if isinstance(each, Reshard) else overlap.kinds
+        if is_async and products_in(products, count, transfer):
+            return True
+        if not (isinstance(each, Reshard) and self.prices.joins_matmul(*each.step[:2])):
+            return False
+        transfer.is_fetch = each.step.kind == ALL_GATHER
+        product = transfer.last if transfer.is_fetch else transfer.first - 1
+        transfer.first, transfer.last = product, product + 1
+        part.in_matmul = product in large
+        return part.in_matmul
 
     def _stream(self, schedule: Schedule, each: Placed) -> Stream:
         """Empty for all but transfers."""
@@ -268,6 +286,19 @@ def _orders(schedule: Schedule) -> list[list[Placed]]:
         ]
         order.sort(key=lambda each: each.op)
     return orders
+
+
+def _held(
+    schedule: Schedule, each: Placed, ends: Mapping[int, tuple[int, int]]
+) -> tuple[bool, int]:
+    """Whether a transfer is a fetch, and the buffer that lives longer if it is moved."""
+    if isinstance(each, Reshard):
+        before, after = map(schedule.nbytes, ends[each.route])
+        frees = schedule.nbytes(each.source) > schedule.nbytes(each.target)
+        return after > before, each.source if frees and after <= before else each.target
+    assert isinstance(each, Compute)
+    is_fetch = schedule.workload.tasks[each.op].host_way == FROM_HOST
+    return is_fetch, each.results[0] if is_fetch else each.operands[0]
 
 
 def _route_ends(order: Sequence[Placed]) -> dict[int, tuple[int, int]]:

@@ -29,7 +29,11 @@ def spans_of(schedule: Schedule, order: Sequence[Placed], pipelined: bool) -> li
                 first = place
             elif pipelined and kinds[place] is EdgeKind.SLICED:
                 first = -count
-        ready.update(dict.fromkeys(writes, first if light[place] else place + 1))
+        if not light[place]:
+            # What needs no product, as the scale of a weight does not, is computed when it suits.
+            is_free = first <= 0 and not schedule.workload.program.rules[each.op].flops
+            first = 0 if is_free else place + 1
+        ready.update(dict.fromkeys(writes, first))
 
     needed: dict[int, int] = {}
     lasts = [count] * count

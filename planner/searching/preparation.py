@@ -24,7 +24,7 @@ from planner.graph.ir import Graph, OpKind
 from planner.hardware.collectives import REDUCE_SCATTER
 from planner.hardware.costs import CostModel
 from planner.searching.notes import program_notes
-from planner.sharding.prices import Combining, Prices
+from planner.sharding.prices import Combining, Overlap, Prices
 from planner.transforms.variant import Variant
 
 
@@ -77,8 +77,10 @@ def prices_of(request: PlanRequest, workload: Workload, costs: CostModel) -> Pri
     if how := used.get(optimization.COLLECTIVE_COMBINING):
         sums = workload.slack.sums
         combining = Combining(how.kinds, how.threshold_bytes, how.packed, sums)
-    kinds, across_trips = (overlap.kinds, overlap.across_trips) if overlap else ((), False)
-    return Prices(costs, forbidden, combining, kinds, across_trips)
+    overlaps = Overlap(overlap.kinds, overlap.across_trips) if overlap else Overlap()
+    if joined := used.get(optimization.COLLECTIVE_MATMUL):
+        overlaps = overlaps._replace(in_matmuls=joined.kinds)
+    return Prices(costs, forbidden, combining, overlaps)
 
 
 def prepare(request: PlanRequest, variant: Variant | None = None) -> Prepared:

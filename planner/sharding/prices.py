@@ -25,6 +25,17 @@ class Combining(NamedTuple):
     """The bytes of the sums that the program offers it at once."""
 
 
+class Overlap(NamedTuple):
+    """Which collectives a compiler runs beside compute."""
+
+    kinds: Collection[str] = ()
+    """Those that can hide behind independent compute."""
+    across_trips: bool = False
+    """Whether that may be the compute of a scan's neighbouring trip."""
+    in_matmuls: Collection[str] = ()
+    """Those that can hide behind the very product which reads or makes their array."""
+
+
 class Prices:
     """Prices collectives and their overlap, for the ILP and the simulator alike."""
 
@@ -33,16 +44,12 @@ class Prices:
         model: CostModel,
         forbidden: Collection[str],
         combining: Combining,
-        overlapped: Collection[str],
-        across_trips: bool = False,
+        overlap: Overlap,
     ) -> None:
         self.model = model
         self.forbidden = forbidden
         self.combining = combining
-        self.overlapped = overlapped
-        """The kinds that can hide behind compute."""
-        self.across_trips = across_trips
-        """Whether they can hide behind that of a scan's neighbouring trip."""
+        self.overlap = overlap
         self.discounts = bool(combining.kinds) or model.slowdowns.collectives > 1
         """Whether any collective has another price when it is `combined`."""
         self._known: dict[tuple[str, Axes, int, bool], float] = {}
@@ -80,9 +87,26 @@ class Prices:
             return None
         return [
             Collective(kind, axes, self.nbytes(kind, int(size), dtype), trips)
-            for kind, named, size, dtype, trips in wanted
+            for kind, named, size, dtype, trips, _ in wanted
             if (axes := tuple(axis for axis in split.sizes if axis in named))
         ]
+
+    def saved_inside(self, rule: OpShardingRule, split: Split, compute: float) -> list[float]:
+        """For each collective of `inside`: the seconds saved beside the operation's `compute`."""
+        saved = []
+        for each in (rule.exchanges(split) or ()) if rule.exchanges else ():
+            if axes := tuple(axis for axis in split.sizes if axis in each.axes):
+                hidden = 0.0
+                if each.beside and each.kind in self.overlap.kinds:
+                    nbytes = self.nbytes(each.kind, int(each.size), each.dtype)
+                    hidden = min(compute, each.trips * self.cost(each.kind, axes, nbytes))
+                compute -= hidden
+                saved.append((1 - self.model.hidden_share) * hidden)
+        return saved
+
+    def joins_matmul(self, kind: str, axes: Axes) -> bool:
+        """Whether a collective can become permutes round one ring, in the product beside it."""
+        return kind in self.overlap.in_matmuls and len(self.model.topology.spans(axes)) == 1
 
     def _cost(self, kind: str, axes: Axes, nbytes: int, combined: bool) -> float:
         seconds = float(self.model.collective_seconds(kind, axes, nbytes))

@@ -102,10 +102,9 @@ class _Map:
         self.ends, self.offsets = ends.astype(np.int32), offsets
         weights = seconds[self.move_of] + max(toll, 1e-30)
         self.matrix = csr_array((weights, self.ends.copy(), offsets.copy()), (count, count))
-        hides = np.array([move.kind in self.prices.overlapped for move in self.moves], bool)
-        self.unhidden = np.where(hides, 0.0, seconds)[self.move_of]
+        self.seconds = seconds
         self.rows: dict[int, NDArray[np.float64]] = {}
-        self.unhidden_rows: dict[int, NDArray[np.float64]] = {}
+        self.unhidden_rows: dict[bool, dict[int, NDArray[np.float64]]] = {False: {}, True: {}}
         self.trees: dict[int, NDArray[np.int32]] = {}
 
     def _with_padding(self, usable: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[Any]]:
@@ -139,27 +138,41 @@ class _Map:
         return nbytes, self.prices.seconds(kind, move.axes, nbytes, self.combined), by_all_reduce
 
     def between(
-        self, sources: NDArray[np.int64], targets: NDArray[np.int64], unhidden: bool = False
+        self, sources: NDArray[np.int64], targets: NDArray[np.int64], in_matmul: bool | None = None
     ) -> NDArray[np.float64]:
-        """The shortest routes' seconds, or the part of them in steps that cannot overlap.
+        """The shortest routes' seconds; or if `in_matmul` is given, their part that is `unhidden`.
 
         Swapping two like dimensions changes no price, so each source is first swapped into its
         lowest-numbered form, and its targets with it.
         """
         swaps = self.mirrors[:, sources].argmin(axis=0)
         starts = self.rank_of[self.mirrors[swaps, sources]].tolist()
-        rows = self.unhidden_rows if unhidden else self.rows
+        rows = self.rows if in_matmul is None else self.unhidden_rows[in_matmul]
         if missing := sorted(set(starts) - rows.keys()):
-            found = self._unhidden(missing) if unhidden else dijkstra(self.matrix, indices=missing)
+            if in_matmul is None:
+                found = dijkstra(self.matrix, indices=missing)
+            else:
+                found = self._unhidden(missing, in_matmul)
             rows.update(zip(missing, found, strict=True))
         ends = self.rank_of[self.mirrors[:, targets]][swaps]
         return np.array([rows[start].take(to) for start, to in zip(starts, ends, strict=True)])
 
-    def _unhidden(self, starts: list[int]) -> NDArray[np.float64]:
+    @cached_method
+    def unhidden(self, in_matmul: bool) -> NDArray[np.float64]:
+        """By step: its seconds, unless it can run beside other compute or else in a matmul."""
+        prices = self.prices
+        hides = [
+            prices.joins_matmul(m.kind, m.axes) if in_matmul else m.kind in prices.overlap.kinds
+            for m in self.moves
+        ]
+        return np.where(np.array(hides, bool), 0.0, self.seconds)[self.move_of]
+
+    def _unhidden(self, starts: list[int], in_matmul: bool) -> NDArray[np.float64]:
         before = dijkstra(self.matrix, indices=starts, return_predecessors=True)[1]
         here = np.broadcast_to(np.arange(before.shape[1]), before.shape)
         before = np.where(before < 0, here, before)
-        steps = csr_array((self.unhidden, self.ends.copy(), self.offsets.copy()), self.matrix.shape)
+        arrays = self.unhidden(in_matmul), self.ends.copy(), self.offsets.copy()
+        steps = csr_array(arrays, self.matrix.shape)
         total = steps[before.ravel(), here.ravel()].reshape(before.shape)
         # Each pass doubles the length of the stretch that has been added up.
         while not np.array_equal(further := np.take_along_axis(before, before, 1), before):
@@ -258,10 +271,11 @@ class Router:
         targets: Column,
         combined: bool = False,
         window: float = 0.0,
+        in_matmul: bool = False,
     ) -> NDArray[np.float64]:
         """Seconds from each of `sources` to each of `targets`: zero only where they are equal.
 
-        Up to `window` seconds are hidden, of the collectives that can overlap.
+        Up to `window` seconds are hidden, of the collectives that can overlap, or run `in_matmul`.
         """
         if self.watch:
             self.watch()
@@ -282,7 +296,8 @@ class Router:
         seconds = found.between(starts, ends)
         if not window:
             return seconds
-        blocking = found.between(starts, ends, unhidden=True) if found.unhidden.any() else 0.0
+        blocks = found.unhidden(in_matmul).any()
+        blocking = found.between(starts, ends, in_matmul) if blocks else 0.0
         return self.prices.exposed(seconds, blocking, window)
 
     def _priced_on(

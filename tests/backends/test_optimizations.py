@@ -209,8 +209,8 @@ def test_the_tpu_compiler_keeps_collectives_whole():
         lowered = jax.jit(lambda a, b: a.T @ b, out_shardings=sharding).lower(x, x)
         return {each.kind for each in target.read_collectives(target.compile(lowered))}
 
-    assert kinds([]) == {"reduce_scatter"}
-    assert kinds(["whole_collectives"]) == {"permute"}
+    assert kinds(["collective_matmul"]) == {"reduce_scatter"}
+    assert kinds([]) == {"permute"}
 
 
 @pytest.mark.slow

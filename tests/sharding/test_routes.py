@@ -9,7 +9,7 @@ import pytest
 import planner
 from planner.graph.ir import Type
 from planner.sharding.candidates import Domain, candidates
-from planner.sharding.prices import Combining, Prices
+from planner.sharding.prices import Combining, Overlap, Prices
 from planner.sharding.routes import Column, Router
 from planner.sharding.specs import TensorSharding
 from planner.target.resolving import resolve
@@ -63,7 +63,8 @@ def test_random_changes_of_layout_compile_as_predicted(shape):
 def test_only_the_kinds_that_overlap_are_hidden():
     mesh = abstract_mesh(2, 4)
     router = Router(
-        mesh.shape, Prices(resolve(mesh, profile=plain()).costs, (), Combining(), ["all_gather"])
+        mesh.shape,
+        Prices(resolve(mesh, profile=plain()).costs, (), Combining(), Overlap(["all_gather"])),
     )
     kind = Type((8, 8), jnp.dtype("float32"), 4)
     shardings = every_layout(kind.shape, mesh.shape)
