@@ -48,6 +48,7 @@ class TpuBackend(Backend):
         *("generation", "chip_config", "topologies", "max_cubes", "wraps_at", "launch_seconds"),
         *("devices_per_chip", "chips_in_one_host", "sparse_core", "collective_fusion"),
         *("matmul_slowdown", "memory_slowdown", "attention_share", "hidden_share"),
+        "grouped_share",
     )
 
     def usable_bytes(self, profile: Profile) -> int:

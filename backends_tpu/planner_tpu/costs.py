@@ -24,6 +24,9 @@ from planner_tpu.tiles import LANES
 _TILE_BYTES = 8192
 _WIDE_UNITS = ("v6e", "tpu7x")  # Their matrix units are 256 wide, and the others' 128.
 _SUBLANES = 8
+_ON_CHIP_BYTES = (
+    32 * 2**20
+)  # Of the 64 MiB or more of a core's fast memory, half is taken to be free.
 _LEAST_SHARE = 1 / 64  # What the vector unit reaches, to which XLA gives the thinnest products.
 # In attention, a softmax takes as long as this much more width, and the masked part of the blocks
 # on the diagonal as long as this many more keys.
@@ -48,6 +51,8 @@ class TpuCostModel(CostModel):
         self.slowdowns = Slowdowns(
             figure("matmul_slowdown") or 1.0, figure("memory_slowdown") or 1.0
         )
+        self.grouped_share = min(figure("grouped_share") or 0.65, 1.0)
+        self.prefetch_bytes = _ON_CHIP_BYTES
         self._attention = figure("attention_share") or 0.5
         self._unit = 256 if topology.profile.extra.get("generation") in _WIDE_UNITS else LANES
 

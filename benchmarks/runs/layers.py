@@ -21,13 +21,13 @@ _EIGHT_BITS = {"fp8": jnp.float8_e4m3fn, "int8": jnp.int8}
 
 
 def quantized(product: Callable[..., jax.Array], dtype: str) -> Product:
-    """`product` with all three of its matmuls in 8 bits, each operand scaled as a whole."""
+    """`product` with all three of its matmuls in 8 bits. Float8's scales are known ahead."""
     if dtype not in _EIGHT_BITS:
         return product
     narrow = _EIGHT_BITS[dtype]
 
     def rounded(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scale = jnp.abs(x).max() / 127
+        scale = jnp.abs(x).max() / 127 if dtype == "int8" else jnp.asarray(0.01, x.dtype)
         return (x / scale).astype(narrow), scale
 
     def forward(x: jax.Array, y: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:

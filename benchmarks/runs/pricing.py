@@ -7,6 +7,7 @@ import planner
 from benchmarks.runs.decoding import decoding_step
 from benchmarks.runs.rows import Run
 from benchmarks.runs.training import training_step
+from planner.analysis.tasks import find_tasks
 from planner.hardware import calibration, figures
 from planner.schedule.simulator import Simulator
 from planner.searching.preparation import prices_of
@@ -34,8 +35,12 @@ class Priced:
         profile = figures.changed(target.profile, constants)
         topology = dataclasses.replace(target.costs.topology, profile=profile)
         costs = calibration.in_step(target.backend.cost_model, topology)
-        prices = prices_of(data.request, data.schedule.workload, costs)
-        return Simulator(prices).run(data.schedule, data.memory_limit).seconds
+        workload = data.schedule.workload
+        tasks = find_tasks(workload.program, workload.liveness, costs)
+        workload = dataclasses.replace(workload, tasks=tasks, costs=costs)
+        schedule = dataclasses.replace(data.schedule, workload=workload)
+        simulator = Simulator(prices_of(data.request, workload, costs))
+        return simulator.run(schedule, data.memory_limit).seconds
 
 
 def price(run: Run) -> Priced:

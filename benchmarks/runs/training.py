@@ -29,7 +29,7 @@ _SAVED = {
     "minimal_flash": f"{_DOTS} {_CONTEXT}",
     "save_dot_only": f"{_DOTS} {_CONTEXT}",
     "save_qkv_proj": _QKV,
-    "save_qkv_out_proj": f"{_QKV} {_CONTEXT} out_proj",
+    "save_qkv_out_proj": f"{_QKV} out_proj",
     "save_dot_with_context_except_mlp": f"{_QKV} {_CONTEXT} out_proj",
 }
 """What each framework's checkpoint policy keeps on the device, besides a layer's input."""

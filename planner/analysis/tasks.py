@@ -20,6 +20,7 @@ from planner.rules.factors import Dim, OpShardingRule, Work, joined
 
 _Positions = tuple[int, ...]
 TO_HOST, FROM_HOST = "to the host", "from the host"
+_GROUPED = ("pallas_call", "ragged_dot_general")
 _WINDOWS = ("roll", "slice")
 
 
@@ -53,6 +54,8 @@ class Task:
     """If it is priced by these instead, each with how often it runs."""
     dtype: str
     """The name of the rate that it computes at."""
+    flops: float
+    """Those that would take as long as its own, at the rate of a large matmul."""
     is_dot: bool = False
     host_way: str = ""
     """`TO_HOST` or `FROM_HOST`, if all that it does is to copy its operand."""
@@ -85,7 +88,7 @@ class Task:
                 arrays[n] for n in (*self.reads, *(len(self.operands) + n for n in self.writes))
             ]
             traffic = seconds + sum(kind.nbytes // blocks(*dims) for kind, dims in moved)
-            flops = _at_full_rate(rule, costs) / shares.prod(axis=1)
+            flops = self.flops / shares.prod(axis=1)
             if self.is_dot:
                 flops = flops / costs.matmul_share(self._shape(blocks))
             seconds = costs.compute_seconds(flops, traffic, self.dtype)
@@ -127,8 +130,7 @@ class Task:
         if not (nbytes or self.rule.flops or self.element_seconds):
             return self.rule.seconds
         count = blocks(range(len(self.rule.sizes)))
-        flops = _at_full_rate(self.rule, costs)
-        seconds = costs.compute_seconds(flops / count, nbytes / count, self.dtype)
+        seconds = costs.compute_seconds(self.flops / count, nbytes / count, self.dtype)
         return float((seconds + self.element_seconds * (elements / count))[0]) + self.rule.seconds
 
 
@@ -137,17 +139,23 @@ def find_tasks(
 ) -> list[Task]:
     """The task of each operation. `hosted` holds the edges of the results that go to the host."""
     graph, known, tasks = program.graph, dict[object, Task](), []
+    narrow = _widened_in_products(program, liveness)
     for index, (reads, writes) in enumerate(_accesses(graph, program.rules, liveness)):
         op, rule = graph.ops[index], program.rules[index]
+        operands = tuple(graph.types[narrow.get(v, v)] for v in op.operands[: len(rule.operands)])
+        if op.results and op.results[0] in narrow:
+            reads = ()
+        elif rule.multiplies:
+            reads = tuple(n for n, v in enumerate(op.operands) if n in reads or v in narrow)
         dtype, way = _dtype(rule, graph, op, costs), _host_way(graph, op, hosted)
-        key = rule, reads, writes, costs.element_seconds(op.primitive), dtype, way
-        if key not in known:
-            parts = _parts(rule, dtype, liveness.inner.get(index), costs)
-            operands = tuple(graph.types[value] for value in op.operands[: len(rule.operands)])
+        each = costs.element_seconds(op.primitive)
+        if (key := (rule, operands, reads, writes, each, dtype, way)) not in known:
+            flops = _at_full_rate(op, rule, costs)
+            parts = _parts(rule, flops, dtype, liveness.inner.get(index), costs)
             results = tuple(graph.types[value] for value in op.results)
             is_dot = op.primitive == "dot_general" and rule.multiplies
             known[key] = Task(
-                rule, operands, results, reads, writes, key[3], parts, dtype, is_dot, way
+                rule, operands, results, reads, writes, each, parts, dtype, flops, is_dot, way
             )
         tasks.append(known[key])
     return tasks
@@ -161,10 +169,27 @@ def _host_way(graph: Graph, op: Op, hosted: frozenset[int]) -> str:
     return "" if before == after else TO_HOST if after else FROM_HOST
 
 
-def _at_full_rate(rule: OpShardingRule, costs: CostModel) -> float:
-    """The FLOPs that would take as long as the rule's own, at the rate of a large matmul."""
-    attention = rule.kernel and rule.kernel.attention
-    return rule.flops / costs.attention_share(attention) if attention else rule.flops
+def _widened_in_products(program: Program, liveness: Liveness) -> dict[int, int]:
+    """The casts that only products read, and widen as they do: each with what it is a cast of.
+
+    Reading such an operand, as an int8 weight is, goes on beside the product's arithmetic.
+    """
+    graph, found = program.graph, {}
+    for op in graph.ops if liveness.fusion.into_matmuls else ():
+        if op.primitive == "convert_element_type":
+            (source,), (value,) = op.operands, op.results
+            widens = graph.types[source].itemsize < graph.types[value].itemsize
+            fused = [liveness.storage[each] is Storage.FUSED for each in (source, value)]
+            readers = (program.rules[user].multiplies for user, _ in graph.uses[value])
+            if widens and fused == [False, True] and all(readers):
+                found[value] = source
+    return found
+
+
+def _at_full_rate(op: Op, rule: OpShardingRule, costs: CostModel) -> float:
+    if attention := rule.kernel and rule.kernel.attention:
+        return rule.flops / costs.attention_share(attention)
+    return rule.flops / costs.grouped_share if op.primitive in _GROUPED else rule.flops
 
 
 def _parts_seconds(
@@ -200,17 +225,16 @@ def _dtype(rule: OpShardingRule, graph: Graph, op: Op, costs: CostModel) -> str:
 
 
 def _parts(
-    rule: OpShardingRule, dtype: str, inner: Liveness | None, costs: CostModel
+    rule: OpShardingRule, flops: float, dtype: str, inner: Liveness | None, costs: CostModel
 ) -> _Parts | None:
     if rule.kernel and rule.kernel.traffic is not None:
-        factors, flops = tuple(range(len(rule.sizes))), _at_full_rate(rule, costs)
-        part = TaskPart(factors, dtype, flops, rule.kernel.traffic, 0.0)
+        part = TaskPart(tuple(range(len(rule.sizes))), dtype, flops, rule.kernel.traffic, 0.0)
         return ((part, 1.0),) if rule.flops or rule.kernel.traffic else ()
     if rule.kernel or not (rule.body and inner):
         return None
     graph, rates = rule.body.graph, costs.topology.profile
     tasks = find_tasks(Program(graph, rule.body.rules), inner, costs)
-    by_op = [_as_parts(task, costs) for task in tasks]
+    by_op = [_as_parts(task) for task in tasks]
 
     def roughly(part: TaskPart) -> float:
         return part.flops / rates.flops["default"] + part.nbytes / rates.memory_bandwidth
@@ -222,11 +246,11 @@ def _parts(
     return tuple(parts.items())
 
 
-def _as_parts(task: Task, costs: CostModel) -> _Parts:
+def _as_parts(task: Task) -> _Parts:
     if task.parts is not None:
         return task.parts
     nbytes, elements = task.unsplit()
-    work = _at_full_rate(task.rule, costs), nbytes, elements * task.element_seconds
+    work = task.flops, nbytes, elements * task.element_seconds
     return ((TaskPart((), task.dtype, *work), 1.0),) if any(work) else ()
 
 

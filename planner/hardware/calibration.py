@@ -71,8 +71,10 @@ def in_step(make: MakeModel, topology: Topology) -> CostModel:
         return alone.slowdowns.collectives * alone.collective_seconds(kind, axes, nbytes)
 
     def compute_seconds(flops: _Floats, nbytes: _Floats, dtype: str) -> _Floats:
-        factors = np.where(flops > 0, alone.slowdowns.matmuls, alone.slowdowns.memory)
-        return factors * alone.compute_seconds(flops, nbytes, dtype)
+        # A matmul that memory bounds streams its operands no worse than anything else does.
+        matmuls, memory, _ = alone.slowdowns
+        reading = np.where(flops > 0, min(matmuls, memory), memory)
+        return alone.compute_seconds(matmuls * flops, reading * nbytes, dtype)
 
     model.collective_seconds = collective_seconds  # type: ignore[method-assign]
     model.compute_seconds = compute_seconds  # type: ignore[method-assign]

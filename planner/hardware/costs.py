@@ -31,6 +31,12 @@ class CostModel:
     hidden_share = 0.75
     """The share of its time that a collective still costs beside compute, by slowing that."""
 
+    prefetch_bytes = 0
+    """How much of the next products' weights a device reads while it waits for a collective."""
+
+    grouped_share = 1.0
+    """The share of `rate_of` that ragged products reach, and Pallas kernels but for attention."""
+
     slowdowns = Slowdowns()
     """The methods price an operation alone, as it is timed. A plan's are multiplied by these."""
 

@@ -20,6 +20,7 @@ from planner.hardware.collectives import ALL_GATHER, Collective
 from planner.schedule.flights import InFlight
 from planner.schedule.instructions import Barrier, Compute, Region, Reshard, Schedule
 from planner.schedule.memory import LiveBytes, live_bytes
+from planner.schedule.prefetch import prefetched_seconds
 from planner.schedule.spans import Placed, spans_of
 from planner.schedule.streams import Slot, Stream, Transfer, overlap, products_in
 from planner.sharding.caching import cached_method
@@ -124,6 +125,8 @@ class Simulator:
         for scope, order in enumerate(orders if any(self.prices.overlap) else ()):
             placed = [parts.get(id(each), []) for each in order]
             fetched_at |= self._overlap(schedule, scope, order, placed, in_flight)
+            if self.prices.model.prefetch_bytes and self.prices.overlap.kinds:
+                self._prefetch(schedule, order, placed)
         listed = list(itertools.chain(*parts.values()))
         for part, seconds in zip(listed, saved, strict=True) if len(saved) == len(listed) else ():
             part.duration = max(seconds, part.duration) if part.transfer else seconds
@@ -233,6 +236,19 @@ class Simulator:
                 op = order[transfer.reach].op if transfer.reach >= 0 else None
                 fetched_at.setdefault(part.instruction.route, op)
         return fetched_at
+
+    def _prefetch(
+        self, schedule: Schedule, order: Sequence[Placed], parts: Sequence[Sequence[_Part]]
+    ) -> None:
+        """Takes off the collectives that the compute waits for what it reads in the meantime."""
+        blocking = [[p for p in each if p.collective and not p.transfer] for each in parts]
+        if not any(blocking):
+            return
+        waits = [sum(part.seconds for part in each) for each in blocking]
+        spared = prefetched_seconds(schedule, order, waits, self.prices.model)
+        for each, whole, seconds in zip(blocking, waits, spared, strict=True):
+            for part in each if seconds else ():
+                part.seconds *= 1 - (1 - self.prices.model.hidden_share) * seconds / whole
 
     def _can_move(
         self, part: _Part, transfer: Transfer, products: Sequence[int], large: set[int], count: int

@@ -1,0 +1,79 @@
+"""Fits each chip's few constants to its runs, and predicts each model by a fit that left it out."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from benchmarks.runs.pricing import Priced
+
+
+class Prior(NamedTuple):
+    """What a constant is taken to be where the runs say little, and its doubt, as a log."""
+
+    value: float
+    doubt: float
+
+
+_BOTH = {
+    "extra.matmul_slowdown": Prior(1.1, 0.15),
+    "extra.memory_slowdown": Prior(1.2, 0.15),
+    "extra.hidden_share": Prior(0.2, 0.4),
+}
+PRIORS = {
+    "cuda": _BOTH | {"extra.attention_share": Prior(0.7, 0.1)},
+    "tpu": _BOTH
+    | {"extra.attention_share": Prior(0.45, 0.25), "extra.grouped_share": Prior(0.65, 0.25)},
+}
+_NOISE = 0.04
+"""How far a run is taken to lie from any model of this kind. Larger errors count for less."""
+_NUDGE = 0.05
+
+
+class Fit(NamedTuple):
+    constants: dict[str, float]
+    held_out: dict[Priced, float]
+    """Each run's seconds, by the constants that were fitted to the chip's other models."""
+
+
+def fit(runs: Sequence[Priced]) -> Fit:
+    """Every run is predicted, but those whose configuration is inferred are not fitted to.
+
+    The runs of one model, set and type count as much together as the root of their number would.
+    """
+    priors = PRIORS[runs[0].run.profile.backend or ""]
+    centre, doubts = np.log([p.value for p in priors.values()]), [p.doubt for p in priors.values()]
+    known = [each for each in runs if each.run["config_basis"] != "inferred"]
+    kinds = [(each.run["model"], each.run["set"], each.run["dtype"]) for each in known]
+    weights = np.array([Counter(kinds)[kind] ** -0.5 for kind in kinds])
+
+    def named(logs: np.ndarray) -> dict[str, float]:
+        return {name: float(f"{x:.3g}") for name, x in zip(priors, np.exp(logs), strict=True)}
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        constants = dict(zip(priors, np.exp(logs).tolist(), strict=True))
+        return np.log([each.seconds(constants) / each.run.seconds for each in known])
+
+    def solved(around: np.ndarray, line: Mapping[str, np.ndarray], used: np.ndarray) -> np.ndarray:
+        """The simulator is slow, so it is taken as linear in the constants' logarithms."""
+
+        def residuals(logs: np.ndarray) -> np.ndarray:
+            misses = (line["at"] + (logs - around) @ line["slopes"]) / _NOISE
+            robust = np.sign(misses) * np.sqrt(2 * (np.sqrt(1 + misses**2) - 1) * weights * used)
+            return np.concatenate([robust, (logs - centre) / doubts])
+
+        return least_squares(residuals, around).x
+
+    logs, everyone = centre, np.ones(len(known))
+    for _ in range(2):
+        around, at = logs, errors(logs)
+        slopes = [(errors(around + _NUDGE * step) - at) / _NUDGE for step in np.eye(len(priors))]
+        line = {"at": at, "slopes": np.array(slopes)}
+        logs = solved(around, line, everyone)
+    without = {
+        model: named(solved(around, line, np.array([kind[0] != model for kind in kinds])))
+        for model in {each.run["model"] for each in runs}
+    }
+    return Fit(named(logs), {each: each.seconds(without[each.run["model"]]) for each in runs})
