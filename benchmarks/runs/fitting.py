@@ -19,15 +19,15 @@ class Prior(NamedTuple):
 
 _BOTH = {
     "extra.matmul_slowdown": Prior(1.1, 0.15),
-    "extra.memory_slowdown": Prior(1.2, 0.15),
-    "extra.hidden_share": Prior(0.2, 0.4),
+    "extra.memory_slowdown": Prior(1.15, 0.1),
+    "extra.hidden_share": Prior(0.2, 0.3),
 }
 PRIORS = {
     "cuda": _BOTH | {"extra.attention_share": Prior(0.7, 0.1)},
     "tpu": _BOTH
     | {"extra.attention_share": Prior(0.45, 0.25), "extra.grouped_share": Prior(0.65, 0.25)},
 }
-_NOISE = 0.04
+_NOISE = 0.06
 """How far a run is taken to lie from any model of this kind. Larger errors count for less."""
 _NUDGE = 0.05
 
@@ -39,13 +39,13 @@ class Fit(NamedTuple):
 
 
 def fit(runs: Sequence[Priced]) -> Fit:
-    """Every run is predicted, but those whose configuration is inferred are not fitted to.
+    """Every run is predicted, whether or not it is fitted to.
 
     The runs of one model, set and type count as much together as the root of their number would.
     """
     priors = PRIORS[runs[0].run.profile.backend or ""]
     centre, doubts = np.log([p.value for p in priors.values()]), [p.doubt for p in priors.values()]
-    known = [each for each in runs if each.run["config_basis"] != "inferred"]
+    known = [each for each in runs if each.run.is_fitted_to]
     kinds = [(each.run["model"], each.run["set"], each.run["dtype"]) for each in known]
     weights = np.array([Counter(kinds)[kind] ** -0.5 for kind in kinds])
 
@@ -61,7 +61,7 @@ def fit(runs: Sequence[Priced]) -> Fit:
 
         def residuals(logs: np.ndarray) -> np.ndarray:
             misses = (line["at"] + (logs - around) @ line["slopes"]) / _NOISE
-            robust = np.sign(misses) * np.sqrt(2 * (np.sqrt(1 + misses**2) - 1) * weights * used)
+            robust = np.sign(misses) * np.sqrt(2 * np.log1p(misses**2) * weights * used)
             return np.concatenate([robust, (logs - centre) / doubts])
 
         return least_squares(residuals, around).x

@@ -89,12 +89,14 @@ class Layers:
         def project(name: str) -> jax.Array:
             y = self.linear(inputs[name != "query"], weights[name], "batch length heads")
             y = y.reshape(*x.shape[:2], -1, sizes.head_width)
+            if name != "value" and run["model"].startswith(("gemma3", "qwen3")):
+                y = rms_norm(y, weights["attention_norm"][: sizes.head_width])
             if name != "value" and not run["model"].startswith(("gpt-", "gpt3", "mpt")):
                 y = rope(y, positions, 1e4)
             return checkpoint_name(hint(y, "batch length heads _"), f"{name}_proj")
 
         arrays = [project(name) for name in ("query", "key", "value")]
-        if is_fused(run.cells):
+        if run.has_attention_kernel:
             reach = window and (window - 1, 0)
             y = planner.attention(*arrays, is_causal=True, local_window_size=reach)
             y = hint(y, "batch length heads _")[..., : sizes.value_width]
@@ -167,10 +169,3 @@ class Layers:
         specs = (tokens, tokens, tokens, into, into, out_of)
         whole = jax.shard_map(local, mesh=self.rules.mesh, in_specs=specs, out_specs=tokens)
         return whole(x, gates, chosen, *kernels)
-
-
-def is_fused(cells: Mapping[str, str]) -> bool:
-    """Whether a run had an attention kernel. Where its row is silent, its set's date decides."""
-    if cells["attention"] or "Transformer Engine" in cells["notes"]:
-        return True
-    return not cells["set"].startswith(("alpa", "jax-toolbox", "maxtext-v4", "vtrain"))

@@ -53,6 +53,34 @@ class Run:
         return self["hardware"] in PROFILES and self.count("pp") == 1
 
     @property
+    def is_fitted_to(self) -> bool:
+        """Not if its configuration is doubtful, nor if newer software has run the same again."""
+        return self["config_basis"] != "inferred" and self["set"] != "jax-toolbox-pax-2023"
+
+    @property
+    def has_attention_kernel(self) -> bool:
+        """Where the row is silent, its date decides. Pax had none until 2024, and then advised
+        against it for the smallest model."""
+        if self["set"].startswith("jax-toolbox"):
+            is_new = self["set"].endswith("2025") and self["model"] != "gpt-126m"
+            return is_new and "Transformer Engine" in self["notes"]
+        return not self["set"].startswith(("alpa", "maxtext-v4", "vtrain"))
+
+    @property
+    def loss_tiles(self) -> int:
+        """Into how many parts the loss is cut. The Llama of `v6e8-notes` has a chunked kernel."""
+        is_chunked = self["set"] == "v6e8-notes" and self["model"].startswith("llama")
+        return int(self.noted("num_vocab_tiling") or (8 if is_chunked else 1))
+
+    @property
+    def disabled(self) -> list[str]:
+        """What its compiler did not do. Alpa's had no scheduler that hides latency, and the
+        recipes for v6e turn collective matmuls off."""
+        if self["framework"] == "alpa":
+            return ["overlap"]
+        return ["collective_matmul"] * (self.chip == "tpu-v6e")
+
+    @property
     def family(self) -> str:
         if self["kind"] == "decode":
             return "decoding"

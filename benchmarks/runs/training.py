@@ -110,7 +110,7 @@ def _loss(layers: Layers, remat: str, params: PyTree, tokens: jax.Array) -> jax.
         picked = jax.nn.one_hot(targets, logits.shape[-1]) * logits
         return (jax.nn.logsumexp(logits, -1) - picked.sum(-1)).sum()
 
-    if tiles := int(run.noted("num_vocab_tiling") or 0):
+    if (tiles := run.loss_tiles) > 1:
         kernel = hint(kernel, "_ vocab")
         parts = [
             jnp.moveaxis(a.reshape(len(a), -1, tiles, *a.shape[2:]), 2, 0) for a in (x, tokens)
