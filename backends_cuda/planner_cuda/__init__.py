@@ -44,7 +44,8 @@ class CudaBackend(Backend):
     matmul_bits = (10, 10)  # TensorFloat-32
     extra_fields = (
         *("launch_seconds", "ramp", "pair_share", "device"),
-        *("matmul_slowdown", "memory_slowdown", "attention_share", "hidden_share"),
+        *("matmul_slowdown", "memory_slowdown", "narrow_slowdown"),
+        *("attention_share", "hidden_share"),
     )
 
     def usable_bytes(self, profile: Profile) -> int:

@@ -42,9 +42,10 @@ class CudaCostModel(CostModel):
         self._pair = topology.profile.extra_figure("pair_share") or 1.0
         figure = topology.profile.extra_figure
         self.hidden_share = min(figure("hidden_share", 0.2), 1.0)
-        self.slowdowns = Slowdowns(
-            figure("matmul_slowdown") or 1.0, figure("memory_slowdown") or 1.0
+        matmuls, memory, narrow = (
+            figure(f"{of}_slowdown") or 1.0 for of in ("matmul", "memory", "narrow")
         )
+        self.slowdowns = Slowdowns(matmuls, memory, narrow=narrow)
         self._attention = figure("attention_share") or 0.7
 
     def matmul_share(self, shape: MatmulShape) -> Any:

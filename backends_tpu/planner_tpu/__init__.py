@@ -47,7 +47,8 @@ class TpuBackend(Backend):
     extra_fields = (
         *("generation", "chip_config", "topologies", "max_cubes", "wraps_at", "launch_seconds"),
         *("devices_per_chip", "chips_in_one_host", "sparse_core", "collective_fusion"),
-        *("matmul_slowdown", "memory_slowdown", "attention_share", "hidden_share"),
+        *("matmul_slowdown", "memory_slowdown", "narrow_slowdown"),
+        *("attention_share", "hidden_share"),
         "grouped_share",
     )
 

@@ -48,9 +48,10 @@ class TpuCostModel(CostModel):
         self._sparse_core = optimizations.scatters_on_all_sides(topology)
         figure = topology.profile.extra_figure
         self.hidden_share = min(figure("hidden_share", 0.2), 1.0)
-        self.slowdowns = Slowdowns(
-            figure("matmul_slowdown") or 1.0, figure("memory_slowdown") or 1.0
+        matmuls, memory, narrow = (
+            figure(f"{of}_slowdown") or 1.0 for of in ("matmul", "memory", "narrow")
         )
+        self.slowdowns = Slowdowns(matmuls, memory, narrow=narrow)
         self.grouped_share = min(figure("grouped_share") or 0.65, 1.0)
         self.prefetch_bytes = _ON_CHIP_BYTES
         self._attention = figure("attention_share") or 0.5

@@ -20,6 +20,7 @@ class Prior(NamedTuple):
 _BOTH = {
     "extra.matmul_slowdown": Prior(1.1, 0.15),
     "extra.memory_slowdown": Prior(1.15, 0.1),
+    "extra.narrow_slowdown": Prior(1.1, 0.2),
     "extra.hidden_share": Prior(0.2, 0.3),
 }
 PRIORS = {
@@ -41,12 +42,12 @@ class Fit(NamedTuple):
 def fit(runs: Sequence[Priced]) -> Fit:
     """Every run is predicted, whether or not it is fitted to.
 
-    The runs of one model, set and type count as much together as the root of their number would.
+    The runs of one set and family count as much together as the root of their number would.
     """
     priors = PRIORS[runs[0].run.profile.backend or ""]
     centre, doubts = np.log([p.value for p in priors.values()]), [p.doubt for p in priors.values()]
     known = [each for each in runs if each.run.is_fitted_to]
-    kinds = [(each.run["model"], each.run["set"], each.run["dtype"]) for each in known]
+    kinds = [(each.run["set"], each.run.family) for each in known]
     weights = np.array([Counter(kinds)[kind] ** -0.5 for kind in kinds])
 
     def named(logs: np.ndarray) -> dict[str, float]:
@@ -73,7 +74,7 @@ def fit(runs: Sequence[Priced]) -> Fit:
         line = {"at": at, "slopes": np.array(slopes)}
         logs = solved(around, line, everyone)
     without = {
-        model: named(solved(around, line, np.array([kind[0] != model for kind in kinds])))
+        model: named(solved(around, line, np.array([each.run["model"] != model for each in known])))
         for model in {each.run["model"] for each in runs}
     }
     return Fit(named(logs), {each: each.seconds(without[each.run["model"]]) for each in runs})

@@ -49,9 +49,10 @@ def _dense(x: jax.Array, kernel: jax.Array, dtype: jax.typing.DTypeLike | None =
     return jnp.matmul(x, kernel, preferred_element_type=dtype)
 
 
-def _unfused(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    scores = jnp.einsum("bshd,bthd->bhst", query, key).astype(jnp.float32)
-    scores = jnp.where(jnp.tri(key.shape[1], dtype=bool), scores, -1e30)
+def _unfused(query: jax.Array, key: jax.Array, value: jax.Array, wide: bool) -> jax.Array:
+    """Its softmax stores float32 if it is `wide`, as plain Pax's and MaxText's do."""
+    scores = jnp.einsum("bshd,bthd->bhst", query, key).astype(jnp.float32 if wide else key.dtype)
+    scores = jnp.where(jnp.tri(key.shape[1], dtype=bool), scores, -6e4)
     return jnp.einsum("bhst,bthd->bshd", jax.nn.softmax(scores).astype(value.dtype), value)
 
 
@@ -101,7 +102,7 @@ class Layers:
             y = planner.attention(*arrays, is_causal=True, local_window_size=reach)
             y = hint(y, "batch length heads _")[..., : sizes.value_width]
         else:
-            y = _unfused(*arrays)
+            y = _unfused(*arrays, wide=run["dtype"] != "fp16" and "Engine" not in run["notes"])
         y = hint(y.reshape(*x.shape[:2], -1), "batch length heads")
         return self.linear(y, weights["out"], RESIDUAL, "out_proj")
 

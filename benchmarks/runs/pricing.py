@@ -51,7 +51,9 @@ def price(run: Run) -> Priced:
         step = (
             decoding_step(run, mesh) if run["kind"] == "decode" else training_step(run, mesh, remat)
         )
-        planned = planner.estimate(step.function, mesh, donate_argnums=0, memory_limit=limit, disable=run.disabled)
+        planned = planner.estimate(
+            step.function, mesh, donate_argnums=0, memory_limit=limit, disable=run.disabled
+        )
         if (found := Priced(run, planned.plan(*step.arguments), remat)).fits:
             break
     return found

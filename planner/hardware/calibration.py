@@ -37,6 +37,7 @@ _STAND_INS = {
     PERMUTE: (ALL_TO_ALL, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE),
 }
 _SIZES = (0, *(2**n for n in range(8, 36)), 2**40, 2**44)
+_NARROW = ("float8", "float4", "int8", "uint8", "int4", "uint4")
 # Keeps a ratio finite where a model has no latency.
 _TICK = 1e-8
 
@@ -72,8 +73,9 @@ def in_step(make: MakeModel, topology: Topology) -> CostModel:
 
     def compute_seconds(flops: _Floats, nbytes: _Floats, dtype: str) -> _Floats:
         # A matmul that memory bounds streams its operands no worse than anything else does.
-        matmuls, memory, _ = alone.slowdowns
+        matmuls, memory, _, narrow = alone.slowdowns
         reading = np.where(flops > 0, min(matmuls, memory), memory)
+        matmuls *= narrow if dtype.startswith(_NARROW) else 1
         return alone.compute_seconds(matmuls * flops, reading * nbytes, dtype)
 
     model.collective_seconds = collective_seconds  # type: ignore[method-assign]

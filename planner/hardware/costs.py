@@ -17,6 +17,8 @@ class Slowdowns(NamedTuple):
     memory: float = 1.0
     """Operations that do no arithmetic to speak of."""
     collectives: float = 1.0
+    narrow: float = 1.0
+    """Matmuls of 8 bits or fewer, on top of `matmuls`."""
 
 
 class CostModel:

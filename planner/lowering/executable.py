@@ -9,7 +9,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from planner import compat
-from planner.backend.optimization import USER_OPTIONS, Optimization
+from planner.backend.optimization import COLLECTIVE_MATMUL, USER_OPTIONS, Optimization
 from planner.frontend.boundary import Boundary
 from planner.frontend.request import PlanRequest
 from planner.frontend.tracing import auto_view, sharding_on, stand_in, under
@@ -151,7 +151,12 @@ class Executable:
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
-        return self.target.compile(self._for_devices)
+        return self.target.compile(self._for_devices, self._unused)
+
+    @property
+    def _unused(self) -> tuple[str, ...]:
+        """Collective matmuls can slow a step that has no need of them, such as one of FSDP."""
+        return () if self.schedule.collective_matmuls else (COLLECTIVE_MATMUL,)
 
     def compiled_with(self, options: Mapping[str, Any] | None) -> jax.stages.Compiled:
         """With compiler options that override both the backend's and those given to `search`."""
@@ -159,7 +164,9 @@ class Executable:
         own = {**target.compiler_options, **fields.table("compiler_options", options or {})}
         if own == target.compiler_options:
             return self.compiled
-        others = [each for each in target.compile_with if each.name != USER_OPTIONS]
+        others = [
+            each for each in target.compile_with if each.name not in (USER_OPTIONS, *self._unused)
+        ]
         last = Optimization(USER_OPTIONS, compiler_options=own)
         return target.compiler.compile(self._for_devices, (*others, last))
 

@@ -18,6 +18,8 @@ def finish(schedule: Schedule, target: Target, guards: Guards, timeline: Timelin
     scatter = target.optimizations.get(optimization.REDUCE_SCATTER)
     explicit = scatter is not None and scatter.explicit
     schedule = replace(schedule, guards=guards, implied=implied_buffers(schedule))
+    saved = sum((e.duration - e.seconds) * e.runs for e in timeline.events if e.in_matmul)
+    schedule = replace(schedule, collective_matmuls=saved > tuning.BUDGETS.gain * timeline.seconds)
     if guards.forward:
         schedule = finish_forward_first(schedule)
     if combining := target.optimizations.get(optimization.COLLECTIVE_COMBINING):

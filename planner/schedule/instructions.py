@@ -125,6 +125,8 @@ class Schedule:
     guards: Guards = Guards()  # noqa: RUF009
     implied: frozenset[int] = frozenset()
     """The results that get no sharding constraint, since XLA infers it."""
+    collective_matmuls: bool = False
+    """Whether the compiler is to run gathers and scatters inside the products that they serve."""
 
     @property
     def graph(self) -> Graph:

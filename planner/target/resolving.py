@@ -1,6 +1,6 @@
 """Settles what a search is for: the mesh, the hardware behind it, and its backend."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -86,11 +86,15 @@ class Target:
         devices = as_priced(self.compiler.devices(self.topology), self.topology)
         return Mesh(devices, self.mesh.axis_names, axis_types=self.mesh.axis_types)
 
-    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        """Runs the backend's hook, with the user's compiler options last."""
+    def compile(
+        self, lowered: jax.stages.Lowered, unused: Collection[str] = ()
+    ) -> jax.stages.Compiled:
+        """Runs the backend's hook less the `unused` optimizations, with the user's options last."""
         if isinstance(self.mesh, Mesh):
             _check_pgle()
-        return self.compiler.compile(lowered, self.compile_with)
+        return self.compiler.compile(
+            lowered, tuple(o for o in self.compile_with if o.name not in unused)
+        )
 
     def read_collectives(self, compiled: jax.stages.Compiled) -> tuple[Collective, ...]:
         """What a module that was compiled for `device_mesh()` communicates."""
