@@ -73,7 +73,7 @@ def estimated(request: PlanRequest, variant: Variant | None = None) -> PlanData:
 
 def _timeline(prepared: Prepared, schedule: Schedule, limit: int) -> Timeline:
     """Its memory is counted in the compiler's own order of kernels, where that is known."""
-    timeline, request = Simulator(prepared.prices).run(schedule), prepared.request
+    timeline, request = Simulator(prepared.prices).run(schedule, limit), prepared.request
     compiler = request.target.backend.fusion
     is_streamed = any(array.host for array in request.signature.arrays)  # as `Liveness` has it
     if not compiler.scheduler or is_streamed:
