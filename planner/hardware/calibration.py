@@ -74,9 +74,9 @@ def in_step(make: MakeModel, topology: Topology) -> CostModel:
     def compute_seconds(flops: _Floats, nbytes: _Floats, dtype: str) -> _Floats:
         # A matmul that memory bounds streams its operands no worse than anything else does.
         matmuls, memory, _, narrow = alone.slowdowns
-        reading = np.where(flops > 0, min(matmuls, memory), memory)
-        matmuls *= narrow if dtype.startswith(_NARROW) else 1
-        return alone.compute_seconds(matmuls * flops, reading * nbytes, dtype)
+        work = flops * (narrow if dtype.startswith(_NARROW) else 1)
+        reading = nbytes * np.where(flops > 0, min(1, memory / matmuls), 1)
+        return np.where(flops > 0, matmuls, memory) * alone.compute_seconds(work, reading, dtype)
 
     model.collective_seconds = collective_seconds  # type: ignore[method-assign]
     model.compute_seconds = compute_seconds  # type: ignore[method-assign]

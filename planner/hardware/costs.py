@@ -97,7 +97,7 @@ class CostModel:
 
     def attention_share(self, attention: Attention) -> float:
         """The share of `rate_of` that a fused attention kernel reaches, on its unmasked scores."""
-        return 0.5
+        return 1.0
 
     def element_seconds(self, primitive: str) -> float:
         """What a JAX primitive takes beyond that, for each element of its largest array."""

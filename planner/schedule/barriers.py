@@ -105,7 +105,7 @@ def guard_reshards(
                 continue
             if isinstance(each, Reshard):
                 before = None
-                start = fetched_at.get(each.route, each.op)
+                start = fetched_at.get(each.target, each.op)
                 if each.hoistable and schedule.guards.gathers and start is not None:
                     latest = next(([buffer] for op, buffer in reversed(made) if op < start), [])
                     operands = (

@@ -85,12 +85,12 @@ class ScheduleBuilder(abc.ABC):
         hoistable: bool,
     ) -> int:
         """Adds a route's steps before the operation at `index`. Returns the buffer at its end."""
-        value, first = self.buffers[source].value, len(self.buffers)
+        value = self.buffers[source].value
         at_hand = self.copies.setdefault(self.origin(value, index), {})
         block = self._blocks[self.graph.ops[index].scope]
         for step in route:
             target = at_hand[step.sharding] = self._buffer(value, step.sharding)
-            block.append(Reshard(index, source, target, step, pricing, first, hoistable))
+            block.append(Reshard(index, source, target, step, pricing, hoistable))
             self._read_at[source] = index
             source, hoistable = target, False
         return source

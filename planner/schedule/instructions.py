@@ -68,8 +68,6 @@ class Reshard(NamedTuple):
     target: int
     step: Step
     pricing: TransferPricing
-    route: int
-    """The same number for all the steps of one route."""
     hoistable: bool
     """Whether it starts a gather that a compiler would like to do earlier, or only once."""
     barrier_before: tuple[int, ...] | None = None

@@ -69,8 +69,8 @@ class Timeline:
     totals: Totals
     """The sums of the events, and the peak; unless a saved plan or a compiler has stated others."""
     fetched_at: Mapping[int, int | None] = field(default_factory=dict)
-    """By route that runs ahead of its reader: the operation beside which it starts, or `None` if it
-    starts in the previous trip."""
+    """By buffer that is filled ahead of its reader: the operation beside which that starts, or
+    `None` if it starts in the previous trip."""
     shortfall: int = 0
     """How much more memory it would take for no transfer to be held back by the limit."""
 
@@ -112,14 +112,22 @@ class Simulator:
         self._compute: dict[Hashable, float] = {}
 
     def run(
-        self, schedule: Schedule, limit: float = math.inf, saved: Sequence[float] = ()
+        self,
+        schedule: Schedule,
+        limit: float = math.inf,
+        saved: Sequence[tuple[float, float]] = (),
     ) -> Timeline:
         """No transfer takes the memory over `limit` in order to overlap.
 
-        `saved` has the `seconds` of an earlier timeline's events, to keep that one's prices.
+        `saved` has the `seconds` and `duration` of an earlier timeline's events, which are kept.
         """
         graph, orders = schedule.graph, _orders(schedule)
         parts = {id(each): self._parts(schedule, each) for each in schedule.in_program_order}
+        listed = list(itertools.chain(*parts.values()))
+        kept = list(zip(listed, saved, strict=True)) if len(saved) == len(listed) else []
+        for part, (seconds, duration) in kept:
+            part.seconds = seconds if part.seconds < part.duration else duration
+            part.duration = duration
         in_flight = InFlight(schedule, live_bytes(schedule), limit)
         fetched_at: dict[int, int | None] = {}
         for scope, order in enumerate(orders if any(self.prices.overlap) else ()):
@@ -127,9 +135,7 @@ class Simulator:
             fetched_at |= self._overlap(schedule, scope, order, placed, in_flight)
             if self.prices.model.prefetch_bytes and self.prices.overlap.kinds:
                 self._prefetch(schedule, order, placed)
-        listed = list(itertools.chain(*parts.values()))
-        for part, seconds in zip(listed, saved, strict=True) if len(saved) == len(listed) else ():
-            part.duration = max(seconds, part.duration) if part.transfer else seconds
+        for part, (seconds, _) in kept:
             part.seconds = seconds
 
         by_op = [0.0] * len(graph.ops)
@@ -201,7 +207,7 @@ class Simulator:
         dots = (n for n in products if workload.tasks[order[n].op].is_dot)
         large = {n for n in dots if parts[n][0].seconds >= tuning.LEAST_COLLECTIVE_MATMUL}
         slots, moving = list[Slot](), dict[Transfer, tuple[_Part, int]]()
-        latest: dict[int, Transfer] = {}
+        latest: dict[Hashable, Transfer] = {}
         for place, (each, stream) in enumerate(zip(order, streams, strict=True)):
             seconds = sum(part.seconds for part in parts[place])
             if stream:
@@ -209,7 +215,7 @@ class Simulator:
                 transfer = Transfer(place, seconds, stream, *spans[place], is_fetch)
                 if self._can_move(parts[place][0], transfer, products, large, len(order)):
                     moving[transfer], seconds = (parts[place][0], buffer), 0.0
-                    route = each.route if isinstance(each, Reshard) else -1 - place
+                    route = ends[each.target] if isinstance(each, Reshard) else place
                     if (before := latest.get(route)) and is_fetch:
                         before.neighbour = transfer
                     elif before:
@@ -234,7 +240,7 @@ class Simulator:
                 and transfer.is_fetch
             ):
                 op = order[transfer.reach].op if transfer.reach >= 0 else None
-                fetched_at.setdefault(part.instruction.route, op)
+                fetched_at[part.instruction.target] = op
         return fetched_at
 
     def _prefetch(
@@ -309,7 +315,7 @@ def _held(
 ) -> tuple[bool, int]:
     """Whether a transfer is a fetch, and the buffer that lives longer if it is moved."""
     if isinstance(each, Reshard):
-        before, after = map(schedule.nbytes, ends[each.route])
+        before, after = map(schedule.nbytes, ends[each.target])
         frees = schedule.nbytes(each.source) > schedule.nbytes(each.target)
         return after > before, each.source if frees and after <= before else each.target
     assert isinstance(each, Compute)
@@ -318,9 +324,12 @@ def _held(
 
 
 def _route_ends(order: Sequence[Placed]) -> dict[int, tuple[int, int]]:
-    """By route: the buffer that it starts from, and the one that it ends in."""
-    ends: dict[int, tuple[int, int]] = {}
+    """By each reshard's target: the buffers at which its run of steps starts and ends."""
+    routes: list[list[Reshard]] = []
     for each in order:
         if isinstance(each, Reshard):
-            ends[each.route] = ends.get(each.route, (each.source,))[0], each.target
-    return ends
+            last = routes[-1][-1] if routes else None
+            if each.hoistable or not last or (last.op, last.target) != (each.op, each.source):
+                routes.append([])
+            routes[-1].append(each)
+    return {step.target: (route[0].source, route[-1].target) for route in routes for step in route}

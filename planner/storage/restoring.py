@@ -52,8 +52,7 @@ def restore(request: PlanRequest, saved: Document, name: str, *, foreign: bool =
     prepared, predicted = _prepared(request, saved, name), saved["predicted"]
     schedule, target = ScriptReader(prepared, saved["operations"]).build(), prepared.request.target
     guards = Guards(**saved["program"]["barriers"])
-    unfinished = Simulator(prepared.prices).run(schedule, predicted["peak_bytes"])
-    schedule = finish(schedule, target, guards, unfinished)
+    schedule = finish(schedule, target, guards, _timeline(prepared, schedule, saved))
     timeline, boundary = _timeline(prepared, schedule, saved), _boundary(prepared, saved)
     plan = PlanData.of(prepared, schedule, timeline, boundary, predicted["gap"], saved["timed_out"])
     plan = replace(
@@ -96,7 +95,9 @@ def _sharding(request: PlanRequest, row: Document) -> NamedSharding:
 
 
 def _timeline(prepared: Prepared, schedule: Schedule, saved: Document) -> Timeline:
-    seconds = [float(each) for each in saved.get("timeline", "").split()]
+    exposed = saved.get("timeline", "")
+    columns = (map(float, each.split()) for each in (exposed, saved.get("durations") or exposed))
+    seconds = list(zip(next(columns), next(columns), strict=False))
     timeline = Simulator(prepared.prices).run(schedule, saved["predicted"]["peak_bytes"], seconds)
     return replace(timeline, totals=Totals(*(saved["predicted"][name] for name in Totals._fields)))
 

@@ -20,6 +20,8 @@ def document_of(plan: PlanData) -> documents.Document:
     """The content of a plan's file. docs/plans.md describes it."""
     request, schedule, boundary = plan.request, plan.schedule, plan.boundary
     totals = plan.timeline.totals
+    exposed = " ".join(f"{event.seconds:.12g}" for event in plan.timeline.events)
+    durations = " ".join(f"{event.duration:.12g}" for event in plan.timeline.events)
     arrays = zip(boundary.paths, (*boundary.arguments, *boundary.results), strict=True)
     rows: list[dict[str, Any]] = [
         {"path": path, "type": array_name(array), "spec": list(spec)}
@@ -58,7 +60,8 @@ def document_of(plan: PlanData) -> documents.Document:
             "arguments": arguments,
             "results": results,
             "operations": write_script(schedule),
-            "timeline": " ".join(f"{event.seconds:.12g}" for event in plan.timeline.events),
+            "timeline": exposed,
+            **({"durations": durations} if durations != exposed else {}),
         }
     )
 

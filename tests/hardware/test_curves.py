@@ -68,5 +68,6 @@ def test_every_shipped_figure_has_its_origin(profile):
     said = {origin for origin, _ in origins(profile).values()}
     assert said <= {"measured", "specification", "extrapolated"}
     if profile.backend == "cuda":
-        assert bool(profile.curves) == ("measured" in said) != ("specifications" in profile.source)
+        links = {origin for name, (origin, _) in origins(profile).items() if "links" in name}
+        assert bool(profile.curves) == ("measured" in links) != ("specifications" in profile.source)
         assert not any(curve.timed_bytes for curve in profile.curves)

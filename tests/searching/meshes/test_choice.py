@@ -131,7 +131,8 @@ def test_a_third_axis_is_added_where_it_pays():
     cluster, args = Cluster(profile), (shaped(2, 2), shaped(2, 2))
     plan = planner.search(product, cluster).plan(*args)
     assert dict(plan.mesh.shape) == {"x": 2, "y": 2, "z": 2}
-    assert plan.compute_seconds == pytest.approx(2 * 2**3 / 8, rel=0.01)
+    alone = planner.search(product, Cluster(profile, num_devices=1)).plan(*args)
+    assert plan.compute_seconds == pytest.approx(alone.seconds / 8, rel=0.01)
 
 
 def test_the_cache_keeps_the_choice_apart_from_a_fixed_mesh(tmp_path):
