@@ -157,7 +157,7 @@ class Launches:
         graph = self.graph
         edges = graph.scopes[each.scopes[0]].edges
         for edge in edges:
-            if graph.edges[edge].kind is EdgeKind.STACKED:
+            if graph.edges[edge].kind is EdgeKind.STACKED and graph.edge_ops[edge]:
                 (stack,) = self.schedule.computes[graph.edge_ops[edge][-1]].results
                 self._entering[edge] = self._write(self._launch(each.op, _Source()), stack)
         launch = self._launch(each.op, _merged([self._entering[edge] for edge in edges]))
@@ -209,7 +209,9 @@ class Launches:
             sources[position] = self._write(
                 self._launch(each.op, sources[position]), each.results[0]
             )
-        if op.kind is OpKind.MOVE or (op.results and is_fused and not each.collectives):
+        arrays = [self.graph.types[value] for value in op.operands + op.results]
+        stays = op.primitive == "device_put" and not any(kind.host for kind in arrays)
+        if op.kind is OpKind.MOVE or stays or (op.results and is_fused and not each.collectives):
             source = _merged(sources)
             if op.primitive in SHUFFLES:
                 source = source._replace(is_shuffled=True)

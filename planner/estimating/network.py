@@ -10,7 +10,7 @@ Most tensors are the graph's values. The differences are those of the StableHLO 
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -23,11 +23,12 @@ from planner.estimating.projection import Layout
 from planner.estimating.subaxes import CutMesh
 from planner.graph.ir import EdgeKind, Op, OpKind, spec_axes
 from planner.rules.elementwise import ARITHMETIC
-from planner.rules.factors import WHOLE, Dims, OpShardingRule, Work
+from planner.rules.factors import WHOLE, Dims, Factors, OpShardingRule, Work
 from planner.sharding.specs import Sizes
 
 ELEMENTWISE = ARITHMETIC | {"convert_element_type", "copy", "device_put"}
 _RELABELS = frozenset({"reshape", "squeeze", "transpose"})
+_ALONG_A_SEQUENCE = ("cum", "fft", "sort")
 _UNLOWERED = frozenset({"name", "stop_gradient", "stage", "random_clone"})
 _OF_CONSTANTS = ELEMENTWISE | _UNLOWERED | {"broadcast_in_dim", "iota", "reshape", "slice"}
 
@@ -249,7 +250,34 @@ class _NetworkBuilder:
             kind = LinkKind.BROADCAST
         elif name in ("dynamic_slice", "dynamic_update_slice"):
             kind = LinkKind.WINDOW
+        elif name == "conv_general_dilated":
+            rule = self.strided(op, rule)
         self.link(kind, rule, [end for end in ins if end.dims], outs)
+        if name.startswith(_ALONG_A_SEQUENCE):
+            self.past_whole_dimensions([end.tensor for end in ins], tensors)
+
+    def strided(self, op: Op, rule: OpShardingRule) -> OpShardingRule:
+        """Shardy hands an axis through a strided window only if it divides the windows' number."""
+        lengths = zip(rule.results[0], self.graph.types[op.results[0]].shape, strict=True)
+        windows = {dim[0]: length for dim, length in lengths if dim and dim[0] in rule.sliding}
+        rows = zip(rule.operands[0], self.graph.types[op.operands[0]].shape, strict=True)
+        strided = {d[0] for d, length in rows if d and length >= 2 * windows.get(d[0], length)}
+        if not strided:
+            return rule
+        sizes = tuple(windows[f] if f in strided else n for f, n in enumerate(rule.sizes))
+        return replace(rule, sizes=sizes, sliding=tuple(set(rule.sliding) - strided))
+
+    def past_whole_dimensions(self, operands: list[int], results: list[int]) -> None:
+        """A dimension that an operation needs whole still hands its sharding on to the result."""
+        shapes = [self.network.shapes[tensor] for tensor in operands + results]
+        if len({len(shape) for shape in shapes}) == 1:
+            factors = Factors()
+            differing = (
+                d for d, each in enumerate(zip(*shapes, strict=True)) if len(set(each)) > 1
+            )
+            dims = factors.each(shapes[0], differing)
+            ins, outs = ([LinkEnd(tensor, dims) for tensor in side] for side in (operands, results))
+            self.link(LinkKind.OTHER, factors.rule([dims], [], summed=dims), ins, outs)
 
     def typed(self, tensor: int, aval: Any) -> None:
         """JAX constrains every result to the Explicit axes in its type."""

@@ -65,14 +65,13 @@ def _along_a_dimension(
     result: ByFactor,
     sizes: Sizes,
 ) -> Assignment:
-    """XLA keeps the dimension that such an operation works along whole, but for `top_k`."""
+    """XLA keeps the dimension that such an operation works along whole."""
     (first, *_), own = (
         rule.operands,
         project(rule, rule.operands[0], types[0].shape, operand, sizes),
     )
-    if name == "top_k":  # it gathers all rows, unless each row is split
-        across = any(axes and f not in result for f, axes in own.axes.items())
-        return merged(rule, [own.axes] if across else [])
+    if name == "top_k":  # it is a custom call, which gets all rows
+        return merged(rule, [])
     if name == "triangular_solve":
         return merged(rule, [{f: axes for f, axes in result.items() if f in own.axes}])
     if name == "cumsum":
