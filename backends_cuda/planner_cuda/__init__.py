@@ -37,6 +37,7 @@ class CudaBackend(Backend):
         transposes_stacks=True,
         scatters_sums=True,
         merges_sums=True,
+        gathers_narrowed=True,
         scheduler="latency_hiding",
         scratch={"conv_general_dilated": 2.0, "select_and_scatter_add": 3.0},
     )

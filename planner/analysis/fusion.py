@@ -46,7 +46,7 @@ def fused_values(program: Program, fusion: Fusion) -> list[bool]:
         if is_short_sum:
             fuses = takers and len(readers) == 1 and times == 1
         elif rule.work is Work.VIEW:
-            fuses = bool(users) and len(op.results) == 1
+            fuses = bool(users) and len(op.results) == 1 and not _is_restacked(program, op, fusion)
         elif rule.work not in ELEMENTWISE or not takers or len(readers) > tuning.MOST_KERNELS:
             fuses = False
         elif 1 < times <= tuning.SHORT_DIMENSION and op.primitive in COSTLY:
@@ -64,6 +64,25 @@ def fused_values(program: Program, fusion: Fusion) -> list[bool]:
         elif takes_operands(rule, fusion) or op.primitive == "gather":
             kernels[index] = frozenset({index})
     return fused
+
+
+def _is_restacked(program: Program, op: Op, fusion: Fusion) -> bool:
+    """Whether it transposes an argument for a scan, as weights stacked along another axis are.
+
+    An argument's order in memory is fixed, so the loop gets a copy.
+    """
+    if op.primitive != "transpose" or not (fusion.transposes_stacks or fusion.calls_libraries):
+        return False
+    graph, maker = program.graph, program.graph.maker(op.operands[0])
+    while maker is not None and maker.kind is OpKind.PIN:
+        maker = graph.maker(maker.operands[0])
+    if maker is None or graph.edge_kind(maker) is not EdgeKind.ARGUMENT:
+        return False
+    readers = [graph.ops[user] for user, _ in graph.uses[op.results[0]]]
+    for reader in readers:
+        if reader.kind is OpKind.PIN:
+            readers += [graph.ops[user] for user, _ in graph.uses[reader.results[0]]]
+    return any(graph.edge_kind(reader) is EdgeKind.SLICED for reader in readers)
 
 
 def _copies(program: Program, op: Op, copies: list[float]) -> float:

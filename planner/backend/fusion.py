@@ -65,6 +65,8 @@ class Fusion:
     """It makes a reduce-scatter of an all-reduce whose result is then sliced."""
     merges_sums: bool = False
     """It adds partial sums before it reduces them, also those that a loop accumulates."""
+    gathers_narrowed: bool = False
+    """It moves a narrowing cast of a gathered value before the gather."""
     scheduler: str = ""
     """How it orders kernels under plain `jax.jit`: "breadth_first" or "latency_hiding". By default
     they are taken to run in the program's order."""

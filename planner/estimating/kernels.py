@@ -14,7 +14,7 @@ from planner.analysis.liveness import SHUFFLES, Storage
 from planner.backend.fusion import Fusion
 from planner.estimating import libraries
 from planner.graph.ir import EdgeKind, Op, OpKind
-from planner.hardware.collectives import PERMUTE
+from planner.hardware.collectives import ALL_GATHER, PERMUTE
 from planner.rules.factors import Work
 from planner.schedule.instructions import Barrier, Compute, Region, Reshard, Schedule
 from planner.schedule.simulator import Timeline
@@ -122,7 +122,9 @@ class Launches:
             self._sources[each.target] = source
             return
         launch = self._launch(each.op, source)
-        self._sources[each.target] = self._write(launch, each.target)
+        is_narrowed = each.pricing.sent_as is not None and step.kind == ALL_GATHER
+        nbytes = min(step.nbytes, self.schedule.nbytes(each.target)) if is_narrowed else None
+        self._sources[each.target] = self._write(launch, each.target, nbytes)
         if step.kind not in LOCAL:
             launch.collective = step.collective
             launch.seconds = self.prices.cost(step.collective, step.axes, step.nbytes)

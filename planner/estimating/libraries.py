@@ -43,17 +43,29 @@ def _take_in(
 ) -> None:
     """Fuses the arithmetic that only leads to a sum, and stores all that it reads."""
     graph, pending = workload.graph, [summed]
+    inside, read = list[Op](), list[int]()
     while pending:
         op = graph.maker(value := pending.pop())
         if op is None or workload.slack.constant[value]:
             continue
-        if op.primitive not in _IN_SUMS or len({user for user, _ in graph.uses[value]}) > 1:
-            fused[_viewed(workload, value)] = False
-            continue
+        if _is_mask(graph, op):
+            return  # a product with one becomes a select, which is the compiler's own kernel
+        if op.primitive in _IN_SUMS and len({user for user, _ in graph.uses[value]}) == 1:
+            inside.append(op)
+            pending += [v for v in op.operands if graph.types[v].size == graph.types[value].size]
+        else:
+            read.append(value)
+    for op in inside:
+        (value,), sizes = op.results, [graph.types[each].size for each in op.operands]
         fused[value], size = True, graph.types[value].size
-        sizes = [graph.types[each].size for each in op.operands]
         spread[graph.producers[value]] = [n for n, own in enumerate(sizes) if 1 < own < size]
-        pending += [each for each, own in zip(op.operands, sizes, strict=True) if own == size]
+    for value in read:
+        fused[_viewed(workload, value)] = False
+
+
+def _is_mask(graph: Graph, op: Op) -> bool:
+    """Whether it makes numbers of booleans, as `one_hot` does."""
+    return op.primitive == "convert_element_type" and graph.types[op.operands[0]].dtype == bool
 
 
 def _viewed(workload: Workload, value: int) -> int:

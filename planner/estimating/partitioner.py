@@ -49,7 +49,7 @@ class Partitioner(ScheduleBuilder):
             self._sums.merge()
         if compiler.scatters_sums:
             self._sums.scatter(self._scatters)
-        self._passed = 0
+        self._passed, self._obtained = 0, (-1, -1)
         self._stops: dict[int, list[TensorSharding]] = {}
         """By operand of the current operation: the shardings that it takes on its way there."""
 
@@ -116,8 +116,11 @@ class Partitioner(ScheduleBuilder):
     def obtain(self, value: int, sharding: TensorSharding, index: int) -> int:
         buffer = origin = self.origin(value, index)
         at_hand, own = self.copies.get(origin, {}), self.buffers[origin].sharding
+        is_second_copy = self._is_second_copy(value, index)
         if own == sharding:
             return origin
+        if is_second_copy:
+            return self._take(index, origin, self._hops(own, sharding), shares=False)
         if sharding in at_hand:
             return at_hand[sharding]
         if value not in self.network.of_value and not (own.partial or sharding.partial):
@@ -129,10 +132,21 @@ class Partitioner(ScheduleBuilder):
             buffer = origin if stop == own else self._take(index, buffer, route)
         return buffer
 
-    def _take(self, index: int, source: int, route: Sequence[Hop]) -> int:
+    def _is_second_copy(self, value: int, index: int) -> bool:
+        """XLA reshards the two sides of a value's product with itself apart."""
+        op, is_again = self.graph.ops[index], self._obtained == (value, index)
+        self._obtained = value, index
+        return is_again and op.primitive == "dot_general" and value in self.network.of_value
+
+    def _take(self, index: int, source: int, route: Sequence[Hop], *, shares: bool = True) -> int:
         """Takes those of a route's steps that have not been taken for an earlier reader."""
         value = self.buffers[source].value
-        at_hand = self.copies.get(self.origin(value, index), {})
+        at_hand = self.copies.setdefault(origin := self.origin(value, index), {})
+        if not shares:
+            self.copies[origin] = {}
+            buffer = self._take(index, source, route)
+            self.copies[origin] = at_hand
+            return buffer
         for done in range(len(route), 0, -1):
             if route[done - 1].sharding in at_hand:
                 source, route = at_hand[route[done - 1].sharding], route[done:]
@@ -140,9 +154,21 @@ class Partitioner(ScheduleBuilder):
         if not route:
             return source
         pricing = self.workload.pricing(value, [index])
+        if self.compiler.gathers_narrowed and (narrow := self._narrowed(value, index, route)):
+            pricing = pricing._replace(sent_as=narrow)
         steps = [self._step(pricing.sent_as or self.graph.types[value], hop) for hop in route]
         fetches = self.workload.slack.early[value] and any(s.kind == ALL_GATHER for s in steps)
         return self.reshard(index, source, steps, pricing, hoistable=fetches)
+
+    def _narrowed(self, value: int, index: int, route: Sequence[Hop]) -> Type | None:
+        """The type to which a value is cast as soon as it is gathered, if that is narrower."""
+        graph, op = self.graph, self.graph.ops[index]
+        while op.kind is OpKind.PIN and len(uses := graph.uses[op.results[0]]) == 1:
+            op = graph.ops[uses[0][0]]
+        if op.primitive != "convert_element_type" or route[0].kind != ALL_GATHER:
+            return None
+        wide, narrow = graph.types[value], graph.types[op.results[0]]
+        return wide.cast(narrow.dtype) if narrow.itemsize < wide.itemsize else None
 
     def _step(self, array: Type, hop: Hop) -> Step:
         """A collective over a sub-axis is priced as one of as many bytes over the whole axis."""

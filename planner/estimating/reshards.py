@@ -79,13 +79,15 @@ class _Patterns:
     def reduced(
         self, source: TensorSharding, target: Layout, scatters: Callable[[Axes], bool]
     ) -> Iterator[Hop]:
-        """A sum is first reduced over the axes that it is then sliced by, along one dimension."""
+        """A sum is first reduced over the axes that it is then sliced by, a dimension at a time."""
         dims, summed = source.dims, [axis for axis in source.partial if axis not in self.partial]
         for d, (own, wanted) in enumerate(zip(dims, target, strict=True)):
             added = wanted[len(own) :] if wanted[: len(own)] == own else ()
             over = tuple(axis for axis in self.sizes if axis in added)
             if added and set(added) <= set(summed):
-                left = tuple(axis for axis in source.partial if axis not in added)
+                left = tuple(
+                    a for a in source.partial if a in (*summed, *self.partial) and a not in added
+                )
                 after = TensorSharding(_with(dims, d, wanted), left)
                 if scatters(over):
                     yield Hop(REDUCE_SCATTER, over, after, self.counts(dims))
@@ -93,7 +95,6 @@ class _Patterns:
                     yield Hop(ALL_REDUCE, over, TensorSharding(dims, left), self.counts(dims))
                     yield Hop(SLICE, over, after, self.counts(after.dims))
                 dims, summed = after.dims, [axis for axis in summed if axis not in added]
-                break
         if summed:
             yield self.hop(ALL_REDUCE, tuple(summed), dims)
 

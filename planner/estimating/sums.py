@@ -19,6 +19,9 @@ _SEEN_THROUGH = ("convert_element_type", "reshape", "transpose")
 """What may stand between a sum and the carry that it is added to."""
 
 
+_SLICED_THROUGH = ("convert_element_type", "transpose")
+
+
 class _Waiting(NamedTuple):
     """A partial sum whose all-reduce could be put off."""
 
@@ -100,28 +103,42 @@ class Sums:
 
     def scatter(self, scatters: Callable[[Axes], bool]) -> None:
         """Gives each reduced sum the layout of its one reader, if that only slices it further."""
-        graph, network = self.graph, self.network
+        graph = self.graph
         for index, op in enumerate(graph.ops):
             if op.kind is not OpKind.MOVE or index in self.unreduced:
                 continue
             maker = graph.producers[op.operands[0]]
             position = (graph.ops[maker].operands + graph.ops[maker].results).index(op.operands[0])
             summed = {*self._sharding(maker, position).partial, *self.unreduced.get(maker, ())}
-            chain, layout = [index], self._sharding(index, 0).dims
-            while summed and len(uses := graph.uses[graph.ops[chain[-1]].results[0]]) == 1:
-                user, position = uses[0]
-                wanted = self._sharding(user, position).dims
-                if wanted == layout and graph.ops[user].kind in (OpKind.PIN, OpKind.MOVE):
-                    chain.append(user)
-                    continue
-                changed = [(a, b) for a, b in zip(layout, wanted, strict=True) if a != b]
-                if len(changed) == 1 and changed[0][1][: len(changed[0][0])] == changed[0][0]:
-                    added = changed[0][1][len(changed[0][0]) :]
-                    for each in chain if summed.issuperset(added) and scatters(added) else ():
-                        self._lay(each, wanted)
-                        if (tensor := network.of_value.get(graph.ops[each].results[0])) is not None:
-                            network.layouts[tensor] = wanted
-                break
+            if not summed:
+                continue
+            chain, wanted = self._until_resharded(index)
+            pairs = zip(self._sharding(chain[-1], 1).dims, wanted, strict=True)
+            changed = [(own, other) for own, other in pairs if own != other]
+            if len(changed) != 1 or changed[0][1][: len(changed[0][0])] != changed[0][0]:
+                continue
+            added = changed[0][1][len(changed[0][0]) :]
+            for each in chain[::-1] if summed.issuperset(added) and scatters(added) else ():
+                self._lay(each, wanted)
+                if (tensor := self.network.of_value.get(graph.ops[each].results[0])) is not None:
+                    self.network.layouts[tensor] = wanted
+                wanted = self._sharding(each, 0).dims
+
+    def _until_resharded(self, index: int) -> tuple[list[int], Layout]:
+        """A move and the operations that only hand its result on, and the layout needed next."""
+        graph, chain = self.graph, [index]
+        while True:
+            layout, uses = (
+                self._sharding(chain[-1], 1).dims,
+                graph.uses[graph.ops[chain[-1]].results[0]],
+            )
+            if len(uses) != 1:
+                return chain, layout
+            op, wanted = graph.ops[uses[0][0]], self._sharding(*uses[0]).dims
+            hands_on = op.kind in (OpKind.PIN, OpKind.MOVE) or op.primitive in _SLICED_THROUGH
+            if wanted != layout or not hands_on:
+                return chain, wanted if len(wanted) == len(layout) else layout
+            chain.append(uses[0][0])
 
     def _lay(self, index: int, layout: Layout) -> None:
         rule = self.program.rules[index]
