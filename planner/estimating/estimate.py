@@ -12,6 +12,7 @@ from planner.constraints.demands import Wanted
 from planner.errors import PlannerError
 from planner.estimating.footprint import footprint
 from planner.estimating.kernels import Launches
+from planner.estimating.network import wanted_by
 from planner.estimating.partitioner import Partitioner
 from planner.estimating.propagation import propagated
 from planner.estimating.schedulers import SCHEDULERS
@@ -67,7 +68,7 @@ def estimated(request: PlanRequest, variant: Variant | None = None) -> PlanData:
         profile=target.profile.name,
         gap=None,
         timed_out=False,
-        notes=(*_rematerialized(partitioner), *prepared.notes),
+        notes=(*_unsplit(schedule), *_rematerialized(partitioner), *prepared.notes),
     )
 
 
@@ -85,6 +86,13 @@ def _timeline(prepared: Prepared, schedule: Schedule, limit: int) -> Timeline:
         memory = min(memory, footprint(launches, list), key=lambda each: each.peak_bytes)
     totals = timeline.totals._replace(peak_bytes=memory.peak_bytes)
     return replace(timeline, memory=memory, totals=totals)
+
+
+def _unsplit(schedule: Schedule) -> list[str]:
+    """A note for a step that was given nothing to propagate."""
+    if not schedule.sizes or any(any(each.sharding.dims) for each in schedule.buffers):
+        return []
+    return ["No sharding splits anything, so each device runs the whole step. Give in_shardings."]
 
 
 def _rematerialized(partitioner: Partitioner) -> list[str]:
@@ -109,6 +117,10 @@ def _given(prepared: Prepared) -> dict[int, Wanted]:
         ours, theirs = graph.arguments[argument], graph.results[result]
         if ours in given and request.in_shardings[argument] is None:
             given.setdefault(theirs, given[ours])
+    if request.traced.mesh.explicit_axes:  # an argument then lies as its type says
+        mesh = CutMesh.whole(request.target.sizes)
+        for edge, spec in zip(graph.arguments, request.traced.specs, strict=True):
+            given.setdefault(edge, wanted_by(spec, len(graph.edges[edge].type.shape), mesh))
     return given
 
 

@@ -48,6 +48,7 @@ def test_it_is_priced_although_it_does_not_fit():
     assert plan.peak_bytes > 2**30
     assert "does not fit" in str(plan)
     assert "does not fit" in repr(plan)
+    assert "each device runs the whole step" in str(plan)
     assert "does not fit" not in str(planner.estimate(step, POD, **FSDP).plan(*shapes()))
 
 
@@ -76,6 +77,25 @@ def test_explicit_axes_bind_it():
     x = jax.device_put(np.ones((8, 8), np.float32), NamedSharding(mesh, P("x")))
     today = planner.estimate(lambda x: jnp.ones((8, 8)).cumsum(1) @ x.T, mesh)
     assert today.plan(x).out_shardings.spec == today(x).sharding.spec == P(None, "x")
+
+
+def test_under_explicit_axes_a_bare_shape_is_replicated():
+    mesh = MESH.update(axis_types=(AxisType.Explicit,) * 2)
+    rows = jax.ShapeDtypeStruct((8, 8), "float32", sharding=NamedSharding(mesh, P("x")))
+    bare = jax.ShapeDtypeStruct((8, 8), "float32")
+    assert planner.estimate(jnp.add, mesh).plan(rows, bare).in_shardings[1].spec == P()
+
+
+def test_a_jitted_function_brings_its_shardings():
+    rows = NamedSharding(POD.jax_mesh(), P("x"))
+    jitted = jax.jit(step, in_shardings=(rows, rows), out_shardings=(rows, None))
+    plan = planner.estimate(jitted, POD).plan(*shapes())
+    assert sent(plan) == sent(planner.estimate(step, POD, **FSDP).plan(*shapes()))
+
+
+def test_a_cluster_without_a_mesh_gets_the_one_of_its_wiring():
+    today = planner.estimate(step, planner.Cluster("h100-sxm", num_hosts=2), **FSDP)
+    assert dict(today.plan(*shapes()).mesh.shape) == {"x": 2, "y": 8}
 
 
 def test_diff_states_the_gain():

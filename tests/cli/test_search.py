@@ -78,6 +78,16 @@ def test_prints_saves_and_reports(search, tmp_path):
     assert "Plan for train" in (tmp_path / "plan.html").read_text()
 
 
+def test_the_estimate_comes_first_and_the_gain_last(search):
+    status, output, _ = search(f"my_model:setup {TPU} --estimate")
+    titles = "Estimate of jax.jit for train", "Plan for train", "times as quick as jax.jit"
+    assert (status, sorted(titles, key=output.index)) == (0, list(titles))
+    _, output, _ = search(f"my_model:with_nnx {TPU} --estimate --json")
+    found = json.loads(output)
+    assert found["estimate"]["gap"] is None
+    assert found["gain"] == found["estimate"]["seconds"] / found["seconds"]
+
+
 def test_the_files_are_written_although_the_reader_of_a_pipe_has_gone(search, tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
