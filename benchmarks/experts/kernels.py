@@ -34,10 +34,10 @@ class Kernel(NamedTuple):
 def read_kernels(text: str) -> Counter[Kernel]:
     """How often each distinct kernel runs in one step, on one device."""
     module = Module(text)
-    return _Reader(module).run(module.entry)
+    return KernelReader(module).run(module.entry)
 
 
-class _Reader:
+class KernelReader:
     def __init__(self, module: Module) -> None:
         self._module = module
         self._shares = cache(self._shares_of)
@@ -46,21 +46,23 @@ class _Reader:
         where = self._module.computations[name]
         found: Counter[Kernel] = Counter()
         for op in where.instructions.values():
-            if op.opcode == "while":
-                trips = self._module.trips(where, op)
-                for callee in op.callees:
-                    found.update({k: count * trips for k, count in self.run(callee).items()})
-            elif op.opcode == "conditional":
-                found += max(map(self.run, op.callees), key=_total_bytes)
-            elif op.opcode in ("call", "call-start", "async-start"):
-                found += self.run(op.callees[0])
-            elif _works(op):
-                read = zip(op.operands, self._reads(where, op, 1.0), strict=True)
-                shares = _merged(read)
-                nbytes = sum(share * where.instructions[o].bytes for o, share in shares.items())
-                flops, dtype = self._flops(where, op)
-                found[Kernel(flops, dtype, round(nbytes + self._written(where, op)))] += 1
+            found.update(self.of(where, op))
         return found
+
+    def of(self, where: Computation, op: Instruction) -> Counter[Kernel]:
+        """The kernels of one instruction."""
+        if op.opcode == "while":
+            trips, inside = self._module.trips(where, op), sum(map(self.run, op.callees), Counter())
+            return Counter({kernel: count * trips for kernel, count in inside.items()})
+        if op.opcode == "conditional":
+            return max(map(self.run, op.callees), key=_total_bytes)
+        if op.opcode in ("call", "call-start", "async-start"):
+            return self.run(op.callees[0])
+        if not _works(op):
+            return Counter()
+        shares = _merged(zip(op.operands, self._reads(where, op, 1.0), strict=True))
+        nbytes = sum(share * where.instructions[o].bytes for o, share in shares.items())
+        return Counter([Kernel(*self._flops(where, op), round(nbytes + self._written(where, op)))])
 
     def _fused(self, op: Instruction) -> Computation | None:
         is_fusion = op.opcode in ("fusion", "fusion-start")

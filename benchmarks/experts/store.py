@@ -22,7 +22,7 @@ from planner.target.resolving import Target
 
 _HERE = Path(__file__).parent
 _READERS = (
-    *(_HERE / f"{name}.py" for name in ("flops", "kernels", "pricing")),
+    *(_HERE / f"{name}.py" for name in ("flops", "kernels", "overlap", "pricing")),
     *(Path(reader.__file__).with_name(f"{name}.py") for name in ("compiled", "groups", "hlo")),
 )
 _COMPILERS = ("jax", "jaxlib", "libtpu", "jax-cuda12-pjrt", "jax-cuda13-pjrt")

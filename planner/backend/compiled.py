@@ -53,10 +53,15 @@ def parse_collectives(text: str, mesh: Mesh) -> tuple[Collective, ...]:
     module = Module(text)
     if not module.entry:
         raise PlannerError("The compiled module is not HLO text, so it cannot be checked.")
+    return tuple(module_reader(module, text, mesh).read(module.entry))
+
+
+def module_reader(module: Module, text: str, mesh: Mesh) -> "_ModuleReader":
+    """For a module that was parsed from `text`."""
     slices = {getattr(device, "slice_index", 0) for device in mesh.devices.flat}
     sliced = len(slices) > 1 and "megascale" in mesh.devices.flat[0].client.platform_version
     devices = groups.DeviceNumbering(mesh, sliced=sliced or _BETWEEN_SLICES in text)
-    return tuple(_ModuleReader(module, devices).read(module.entry))
+    return _ModuleReader(module, devices)
 
 
 def read_peak(compiled: jax.stages.Compiled) -> int:
@@ -96,11 +101,12 @@ class _ModuleReader:
         return [
             dataclasses.replace(each, source=each.source or self._module.source(instruction))
             for instruction in computation.instructions.values()
-            for each in self._of(name, computation, instruction)
+            for each in self.of(name, computation, instruction)
             if each.axes and each.trips
         ]
 
-    def _of(self, name: str, where: Computation, instruction: Instruction) -> list[Collective]:
+    def of(self, name: str, where: Computation, instruction: Instruction) -> list[Collective]:
+        """Those of one instruction of the computation `name`."""
         opcode = instruction.opcode.removesuffix("-start")
         if opcode.endswith(("-done", "-update")):
             return []
