@@ -112,6 +112,8 @@ STACKED_SUM_BYTES = 2**20
 """A smaller sum that a loop stacks may be reduced after it, to pay one latency for all trips."""
 LEAST_COLLECTIVE_MATMUL = 1e-4
 """A product of fewer seconds is not worth cutting into parts in order to hide a collective."""
+LEAST_TRIP_BYTES = 2**25
+"""A trip that gathers less has its gathers combined anyway."""
 OVERLAP_REACH = 8
 """A transfer runs beside at most this many products, about a layer's. More would only fill memory
 where the links cannot keep up anyway."""

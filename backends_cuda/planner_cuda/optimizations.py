@@ -13,6 +13,8 @@ _THRESHOLD = 32 * 2**20
 _SCHEDULER = "xla_gpu_enable_latency_hiding_scheduler"
 _PIPELINE = {f"xla_gpu_pipeline_{kind}": f"xla_gpu_enable_pipelined_{kind}" for kind in _THRESHOLDS}
 """The options that move collectives into a loop's neighbouring trip, with their former names."""
+_ASYNC_COPIES = "dynamic-slice-copy-fusion-async-wrapper"
+"""The scheduler would spend a trip's matmuls on hiding these, and wait for its reduce-scatter."""
 _ON = "COLLECTIVE_PIPELINING_MODE_ON"
 
 
@@ -69,11 +71,18 @@ def _overlap(options: Mapping[str, Any]) -> Optimization:
         new in unset or str(options.get(new, "")).upper() == _ON or flags.switch(options, old)
         for new, old in _PIPELINE.items()
     )
+    gathers = _THRESHOLDS["all_gather"]
+    combines = "all_gather" in _combining(options).kinds
     across = ", across a loop's trips too" * across_trips
     return Optimization(
         "overlap",
         f"The latency-hiding scheduler runs collectives beside independent compute{across}.",
-        compiler_options={_SCHEDULER: True, **dict.fromkeys(unset, _ON)},
+        compiler_options={
+            _SCHEDULER: True,
+            flags.DISABLED_PASSES: _ASYNC_COPIES,
+            **dict.fromkeys(unset, _ON),
+        },
+        trip_option=gathers * (across_trips and gathers not in options and combines),
         former_options={new: {old: True} for new, old in unset.items()},
         across_trips=across_trips,
         # From Hopper on, the estimator turns the scheduler on whatever its own option says.

@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -99,12 +100,29 @@ class Contest:
         model, target = self.labels[0], self.target
         layouts = by_hand.hand_layouts(model, self.config, target.device_mesh(), self.case)
         libraries = versions("equinox", "flax", "optax")
-        recipe = partial(digest, sources(*_RECIPES), libraries, compiler_of(target), self.config)
-        return [
-            self._priced(name, self.store.remember(recipe(name), partial(self._hand, name, each)))
-            for name, each in layouts.items()
-            if each.argument_bytes <= target.profile.memory_bytes
-        ]
+        recipe = partial(digest, sources(*_RECIPES), libraries, self.config)
+        found = []
+        for name, each in layouts.items():
+            if each.argument_bytes > target.profile.memory_bytes:
+                continue
+            for label, own in self._targets(name):
+                make = partial(self._hand, label, each, own)
+                key = self.store.remember(recipe(compiler_of(own), name), make)
+                found.append(self._priced(label, key))
+        return found
+
+    def _targets(self, name: str) -> Iterator[tuple[str, Target]]:
+        """A plan may have a scan's gathers sent a trip at a time, and so may a hand layout."""
+        yield name, self.target
+        overlap = self.target.optimizations.get("overlap")
+        if (
+            overlap
+            and overlap.trip_option
+            and "SDP" in name
+            and getattr(self.config, "scan", False)
+        ):
+            options = {**self.compiler_options, overlap.trip_option: 2**30}
+            yield f"{name}, by trip", resolve(self.where, compiler_options=options)
 
     def cell(self, rule: str, *, search: bool = True) -> Cell:
         peaks = (each.facts.peak for each in self.rivals if each.facts.peak is not None)
@@ -147,10 +165,10 @@ class Contest:
         seconds = time.perf_counter() - start - sum(compiles.values())
         return cell(Ours(compiled(plan), plan.seconds, plan.peak_bytes, len(compiles)), seconds)
 
-    def _hand(self, name: str, layout: by_hand.ByHand) -> str:
+    def _hand(self, name: str, layout: by_hand.ByHand, target: Target) -> str:
         print(*self.labels, name, file=sys.stderr)
         lowered = layout.step.lower(*self.case.args)
-        return self.store.compile(self.target, lowered, partial(self.target.compile, lowered))
+        return self.store.compile(target, lowered, partial(target.compile, lowered))
 
     def _priced(self, name: str, key: str) -> Priced:
         facts = self.store.facts(key, self.target)

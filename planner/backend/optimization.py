@@ -47,5 +47,8 @@ class Optimization:
     packed: tuple[str, ...] = ()
     """Those that it combines by copying their operands into one buffer, and their results out."""
     across_trips: bool = False
+    trip_option: str = ""
+    """The compiler option for the most bytes that it gathers at once. Where memory allows, a plan
+    sets it to what one trip of a scan gathers, so that all of that hides behind the trip before."""
     former_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """By compiler option: what to set instead, for an older compiler that does not know it."""

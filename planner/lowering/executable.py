@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -151,12 +152,20 @@ class Executable:
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
-        return self.target.compile(self._for_devices, self._unused)
+        return self.target.compile(self._for_devices, self._optimizations)
 
     @property
-    def _unused(self) -> tuple[str, ...]:
-        """Collective matmuls can slow a step that has no need of them, such as one of FSDP."""
-        return () if self.schedule.collective_matmuls else (COLLECTIVE_MATMUL,)
+    def _optimizations(self) -> list[Optimization]:
+        """The target's, as this schedule needs them. Collective matmuls can slow a step that has no
+        need of them, such as one of FSDP."""
+        schedule, found = self.schedule, []
+        for each in self.target.compile_with:
+            if each.trip_option and schedule.guards.by_trip:
+                own = {**each.compiler_options, each.trip_option: schedule.trip_gather_bytes + 1}
+                each = replace(each, compiler_options=own)
+            if each.name != COLLECTIVE_MATMUL or schedule.collective_matmuls:
+                found.append(each)
+        return found
 
     def compiled_with(self, options: Mapping[str, Any] | None) -> jax.stages.Compiled:
         """With compiler options that override both the backend's and those given to `search`."""
@@ -164,9 +173,7 @@ class Executable:
         own = {**target.compiler_options, **fields.table("compiler_options", options or {})}
         if own == target.compiler_options:
             return self.compiled
-        others = [
-            each for each in target.compile_with if each.name not in (USER_OPTIONS, *self._unused)
-        ]
+        others = [each for each in self._optimizations if each.name != USER_OPTIONS]
         last = Optimization(USER_OPTIONS, compiler_options=own)
         return target.compiler.compile(self._for_devices, (*others, last))
 

@@ -107,6 +107,8 @@ class Guards(NamedTuple):
     """Gathers are neither hoisted nor merged."""
     forward: bool = False
     """The loss is not computed late, and scanned arrays are not transposed early."""
+    by_trip: bool = False
+    """There is room for each trip of a scan to gather the next one's weights in one collective."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,6 +159,26 @@ class Schedule:
         is_uneven = cache(lambda shape, sharding: sharding.is_uneven(shape, self.sizes))
         found = (is_uneven(self.graph.types[value].shape, each) for value, each in self.buffers)
         return frozenset(itertools.compress(itertools.count(), found))
+
+    @cached_property
+    def trip_gathers(self) -> dict[int, list[Reshard]]:
+        """By scan: the last steps of the gathers that a compiler could do ahead of their trip."""
+        found: dict[int, list[Reshard]] = {}
+        for each in self.reshards:
+            scope = self.graph.ops[each.op].scope
+            if self.graph.scopes[scope].kind == "scan" and self.graph.scopes[scope].trips > 1:
+                gathers = found.get(scope, [])
+                if gathers and (gathers[-1].op, gathers[-1].target) == (each.op, each.source):
+                    gathers[-1] = each
+                elif each.hoistable:
+                    found[scope] = [*gathers, each]
+        return found
+
+    @cached_property
+    def trip_gather_bytes(self) -> int:
+        """The most that one trip holds by them."""
+        sums = (sum(self.nbytes(each.target) for each in own) for own in self.trip_gathers.values())
+        return max(sums, default=0)
 
     def at_edge(self, edge: int) -> int:
         """The buffer that is an argument or a result."""

@@ -128,7 +128,11 @@ class Simulator:
         for part, (seconds, duration) in kept:
             part.seconds = seconds if part.seconds < part.duration else duration
             part.duration = duration
-        in_flight = InFlight(schedule, live_bytes(schedule), limit)
+        by_trip = schedule.guards.by_trip
+        in_flight = InFlight(schedule, live_bytes(schedule), math.inf if by_trip else limit)
+        for scope, gathers in schedule.trip_gathers.items() if by_trip else ():
+            for gather in gathers:
+                in_flight.hold(gather.target, orders[scope][0].op, across_trips=True)
         fetched_at: dict[int, int | None] = {}
         for scope, order in enumerate(orders if any(self.prices.overlap) else ()):
             placed = [parts.get(id(each), []) for each in order]

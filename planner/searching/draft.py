@@ -6,6 +6,7 @@ from functools import cached_property
 from jax.sharding import PartitionSpec
 
 from planner import tuning
+from planner.backend.optimization import COLLECTIVE_COMBINING, OVERLAP
 from planner.frontend import shardings
 from planner.frontend.boundary import Boundary
 from planner.frontend.request import Given
@@ -42,8 +43,19 @@ class DraftPlan:
         """With its schedule finished, and simulated again in its final order."""
         request, hoisted = self.prepared.request, self.timeline.memory.peak_if_hoisted
         limit = request.options.memory_limit
+        gathers, ahead = self.lean or self.schedule.repeats or hoisted > limit, 0
+        overlap = request.target.optimizations.get(OVERLAP)
+        combines = COLLECTIVE_COMBINING in request.target.optimizations
+        if (
+            overlap
+            and overlap.trip_option
+            and combines
+            and not (gathers or self.timeline.shortfall)
+        ):
+            ahead = self.schedule.trip_gather_bytes
         guards = Guards(
-            gathers=self.lean or self.schedule.repeats or hoisted > limit,
+            gathers=gathers,
+            by_trip=tuning.LEAST_TRIP_BYTES < ahead <= (limit - hoisted) / 2,
             forward=self.lean or self.peak_bytes > tuning.GUARDED_ABOVE * limit,
         )
         schedule = finish(self.schedule, request.target, guards, self.timeline)

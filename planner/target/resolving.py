@@ -1,6 +1,6 @@
 """Settles what a search is for: the mesh, the hardware behind it, and its backend."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -87,14 +87,13 @@ class Target:
         return Mesh(devices, self.mesh.axis_names, axis_types=self.mesh.axis_types)
 
     def compile(
-        self, lowered: jax.stages.Lowered, unused: Collection[str] = ()
+        self, lowered: jax.stages.Lowered, optimizations: Sequence[Optimization] | None = None
     ) -> jax.stages.Compiled:
-        """Runs the backend's hook less the `unused` optimizations, with the user's options last."""
+        """Runs the backend's hook, by default with `compile_with`."""
         if isinstance(self.mesh, Mesh):
             _check_pgle()
-        return self.compiler.compile(
-            lowered, tuple(o for o in self.compile_with if o.name not in unused)
-        )
+        given = self.compile_with if optimizations is None else tuple(optimizations)
+        return self.compiler.compile(lowered, given)
 
     def read_collectives(self, compiled: jax.stages.Compiled) -> tuple[Collective, ...]:
         """What a module that was compiled for `device_mesh()` communicates."""
