@@ -219,9 +219,8 @@ class Launches:
                 source = source._replace(is_shuffled=True)
             self._sources.update(dict.fromkeys(each.results, source))
             return
-        for position in (
-            libraries.transposed(self.graph, op) if self.compiler.calls_libraries else ()
-        ):
+        shuffled = [source.is_shuffled for source in sources]
+        for position in libraries.transposed(self.graph, op, shuffled, self.compiler):
             copy = self._launch(each.op, sources[position])
             sources[position] = self._write(copy, each.operands[position])
         launch = self._launch(each.op, source := _merged(sources))

@@ -83,8 +83,13 @@ def is_drawn_in_a_loop(op: Op, compiler: Fusion) -> bool:
     return op.primitive == "random_bits" and op.primitive in compiler.scratch
 
 
-def transposed(graph: Graph, op: Op) -> list[int]:
-    """The operands that a library's product first needs copied into another order."""
+def transposed(graph: Graph, op: Op, shuffled: list[bool], compiler: Fusion) -> list[int]:
+    """The operands that a library's product first needs copied into another order.
+
+    `shuffled` says which lie in another order than that of their dimensions.
+    """
+    if not compiler.calls_libraries:
+        return []
     shapes = [graph.types[value].shape for value in op.operands]
     if op.primitive == "conv_general_dilated":
         lhs, rhs, _ = op.eqn.params["dimension_numbers"]
@@ -96,7 +101,8 @@ def transposed(graph: Graph, op: Op) -> list[int]:
     for side, (summed, batch) in enumerate(zip(*op.eqn.params["dimension_numbers"], strict=True)):
         free = [d for d in range(len(shapes[side])) if d not in (*summed, *batch)]
         orders = [(*batch, *free, *summed), *[(*batch, *summed, *free)] * side]
-        if not any(_is_in_order(order, shapes[side]) for order in orders):
+        is_permuted = shuffled[side] and len(shapes[side]) > 2  # a matrix is read either way
+        if is_permuted or not any(_is_in_order(order, shapes[side]) for order in orders):
             found.append(side)
     return found
 
