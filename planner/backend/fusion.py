@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from planner.hardware import fields
 
 BREADTH_FIRST, LATENCY_HIDING = _SCHEDULERS = "breadth_first", "latency_hiding"
-_SCRATCH = {"random_bits": 3.0, "select_and_scatter_add": 5.0}
+_SCRATCH = {"random_bits": 3.0, "select_and_scatter_add": 5.0, "top_k": 1.0}
 
 
 class Operation(NamedTuple):

@@ -258,7 +258,9 @@ class _NetworkBuilder:
 
     def strided(self, op: Op, rule: OpShardingRule) -> OpShardingRule:
         """Shardy hands an axis through a strided window only if it divides the windows' number."""
-        lengths = zip(rule.results[0], self.graph.types[op.results[0]].shape, strict=True)
+        shapes = [self.graph.types[value].shape for value in (op.operands[1], op.results[0])]
+        # A filter's gradient has the windows' number in its second operand.
+        lengths = zip(rule.operands[1] + rule.results[0], shapes[0] + shapes[1], strict=True)
         windows = {dim[0]: length for dim, length in lengths if dim and dim[0] in rule.sliding}
         rows = zip(rule.operands[0], self.graph.types[op.operands[0]].shape, strict=True)
         strided = {d[0] for d, length in rows if d and length >= 2 * windows.get(d[0], length)}
