@@ -13,7 +13,7 @@ from planner.schedule.simulator import Simulator
 from planner.searching.preparation import prices_of
 
 _UNSTATED_POLICIES = ("none", "minimal", "full")
-"""A row that names no checkpoint policy gets the first of these that fits."""
+"""A JAX row that names no checkpoint policy gets the first of these that fits."""
 USABLE = 0.95
 """The share of a GPU's memory that tuned runs give to JAX."""
 
@@ -43,11 +43,16 @@ class Priced:
         return simulator.run(schedule, data.memory_limit).seconds
 
 
+def _policies(run: Run) -> tuple[str, ...]:
+    if run["remat"] or run["offload"] or run["kind"] == "decode":
+        return (run["remat"] or "custom",)
+    return _UNSTATED_POLICIES if run["jax"] == "1" else ("none",)
+
+
 def price(run: Run) -> Priced:
     mesh = run.cluster().jax_mesh()
     limit = None if run.chip.startswith("tpu") else int(USABLE * run.profile.memory_bytes)
-    is_stated = run["remat"] or run["offload"] or run["kind"] == "decode"
-    for remat in (run["remat"] or "custom",) if is_stated else _UNSTATED_POLICIES:
+    for remat in _policies(run):
         step = (
             decoding_step(run, mesh) if run["kind"] == "decode" else training_step(run, mesh, remat)
         )
