@@ -38,6 +38,7 @@ class TpuBackend(Backend):
         scratch={},
         lanes=LANES,
         copies_caches=True,
+        packs_stacks=True,
         scatters_sums=True,
         merges_sums=True,
     )

@@ -3,9 +3,9 @@
     python -m benchmarks.runs RUNS.csv steps [--rows]
     python -m benchmarks.runs RUNS.csv ranks [--every N]
 
-`steps` takes the JAX runs. It gives the error under the shipped profiles, fits each chip's constants
-anew, and gives the error with each model left out of that fit. `ranks` takes the groups of layouts,
-of any framework. The exit status is 1 if a target is missed. docs/benchmarks.md has the columns.
+`steps` takes the JAX runs. It gives the error under the shipped profiles, fits each chip's
+constants anew, and gives the error with each model left out of that fit. `ranks` takes the groups
+of layouts, of any framework. The exit status is 1 if a target is missed.
 """
 
 import argparse

@@ -147,6 +147,9 @@ def find_liveness(
     packings = [fusion.packing * images.get(kind.shape, 1.0) for kind in graph.types]
     for edge in graph.arguments + graph.results:  # they have buffers of their own size
         packings[graph.at_edge(edge)] = 1.0
+    for op in ops if fusion.packs_stacks else ():
+        if op.results and graph.edge_kind(op) is EdgeKind.STACKED:
+            packings[op.results[0]] = 1.0
     scratch = scratch_space(graph, fusion, last, donated, region_of)
     liveness = Liveness(
         storage, live_start, reads_until, phases, spans, last, scratch, fusion, brief, packings

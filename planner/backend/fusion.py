@@ -74,6 +74,8 @@ class Fusion:
     """Its products and large sums read only stored arrays, each in one order of dimensions."""
     packing: float = 1.1
     """Temporaries take this multiple of their size, since they cannot be packed without gaps."""
+    packs_stacks: bool = False
+    """What a scan stacks has no gaps beside it, so `packing` does not apply there."""
 
     def __post_init__(self) -> None:
         mistake = f"Fusion was given the scheduler {self.scheduler!r}, which is not known."
