@@ -8,6 +8,7 @@ so the result does not depend on the figures that were there before.
 
 import argparse
 import dataclasses
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ XLA = "XLA's own timings, from the performance tables in openxla/xla (Apache-2.0
 NVIDIA = "NVIDIA's timings in ai-dynamo/aiconfigurator (Apache-2.0)."
 DEEPOPS = "All-reduces on 2 and 4 DGX hosts, from nccl-tests logs in NVIDIA/deepops (BSD-3-Clause)."
 CLUSTER = "nccl-tests logs of 2 and 10 hosts in xxrjun/nccl-tests-cluster (Apache-2.0)."
+_OTHERS = re.compile("peak_flops|host_bandwidth|step_error|_slowdown|attention_share|hidden_share")
+"""The figures that these timings say nothing of."""
 
 
 class Peaks(NamedTuple):
@@ -62,7 +65,8 @@ def specified(name: str) -> Profile:
         "extra.launch_seconds": 1e-5,
         "extra.ramp": 0.7,
     }
-    profile = dataclasses.replace(shipped, curves=(), provenance=(), matmul_latency=0.0)
+    kept = tuple(each for each in shipped.provenance if all(map(_OTHERS.search, each.figures)))
+    profile = dataclasses.replace(shipped, curves=(), provenance=kept, matmul_latency=0.0)
     profile = figures.changed(profile, published | guessed)
     listed = "The peak that ai-dynamo/aiconfigurator lists."
     profile = figures.credited(profile, ["memory_bandwidth", *published], SPECIFICATION, listed)

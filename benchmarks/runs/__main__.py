@@ -32,16 +32,17 @@ def steps(runs: Sequence[rows.Run], *, show_rows: bool) -> bool:
         if run["jax"] == "1" and run.is_rebuilt and not is_doubtful:
             chips[run.chip].append(price(run))
     errors: dict[Priced, tuple[float, float]] = {}
-    for chip, priced in chips.items():
-        constants, held_out = fit(priced)
-        for each in priced:
-            errors[each] = tuple(
-                s / each.run.seconds - 1 for s in (each.plan.seconds, held_out[each])
-            )
-        own = np.abs([errors[each][1] for each in priced])
+    fits = {chip: fit(priced) for chip, priced in chips.items()}
+    for _, held_out in fits.values():
+        for each, seconds in held_out.items():
+            errors[each] = each.plan.seconds / each.run.seconds - 1, seconds / each.run.seconds - 1
+    # A chip that has run one or two models is not known better than all chips together are.
+    least = np.quantile([abs(e) for p, (_, e) in errors.items() if p.run.family == "dense"], 0.8)
+    for chip, (constants, held_out) in fits.items():
+        own = np.abs([errors[each][1] for each in held_out])
         figures = ", ".join(f"{name} = {value}" for name, value in constants.items())
         spread = f"median {np.median(own):.3f}, p90 {np.quantile(own, 0.9):.3f} of {len(own)}"
-        print(f"{chip}: {figures}, step_error = {np.quantile(own, 0.8):.2f} ({spread})", flush=True)
+        print(f"{chip}: {figures}, step_error = {max(least, np.quantile(own, 0.8)):.2f} ({spread})")
 
     print("\n| Runs | Count | Median error: shipped | Model left out | Over 25% | Said to fit |")
     print("|---|--:|--:|--:|--:|--:|")

@@ -17,16 +17,22 @@ class Prior(NamedTuple):
     doubt: float
 
 
-_BOTH = {
-    "extra.matmul_slowdown": Prior(1.1, 0.15),
-    "extra.memory_slowdown": Prior(1.15, 0.1),
-    "extra.narrow_slowdown": Prior(1.1, 0.2),
-    "extra.hidden_share": Prior(0.2, 0.3),
-}
+_BOTH = {"extra.memory_slowdown": Prior(1.15, 0.1), "extra.hidden_share": Prior(0.2, 0.3)}
+# The GPUs' matmul rates were fitted to timed kernels, and most TPUs' are a guess at a share of peak.
 PRIORS = {
-    "cuda": _BOTH | {"extra.attention_share": Prior(0.7, 0.1)},
-    "tpu": _BOTH
-    | {"extra.attention_share": Prior(0.45, 0.25), "extra.grouped_share": Prior(0.65, 0.25)},
+    "cuda": {
+        "extra.matmul_slowdown": Prior(1.1, 0.05),
+        "extra.narrow_slowdown": Prior(1.1, 0.05),
+        "extra.attention_share": Prior(0.7, 0.1),
+        **_BOTH,
+    },
+    "tpu": {
+        "extra.matmul_slowdown": Prior(1.1, 0.15),
+        "extra.narrow_slowdown": Prior(1.1, 0.15),
+        "extra.attention_share": Prior(0.45, 0.25),
+        "extra.grouped_share": Prior(0.65, 0.25),
+        **_BOTH,
+    },
 }
 _NOISE = 0.06
 """How far a run is taken to lie from any model of this kind. Larger errors count for less."""
