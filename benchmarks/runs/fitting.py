@@ -18,7 +18,7 @@ class Prior(NamedTuple):
 
 
 _BOTH = {"extra.memory_slowdown": Prior(1.15, 0.1), "extra.hidden_share": Prior(0.2, 0.3)}
-# The GPUs' matmul rates were fitted to timed kernels, and most TPUs' are a guess at a share of peak.
+# The GPUs' matmul rates were fitted to timed kernels, and most TPUs' are guesses.
 PRIORS = {
     "cuda": {
         "extra.matmul_slowdown": Prior(1.1, 0.05),
