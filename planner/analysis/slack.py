@@ -58,7 +58,7 @@ class _Pass(NamedTuple):
     phase: Phase
 
 
-class _Site(NamedTuple):
+class _Movable(NamedTuple):
     """A value that may travel while others compute, for the operation `op`."""
 
     value: int
@@ -147,7 +147,7 @@ def _without_products(program: Program, early: Sequence[bool]) -> list[bool]:
     return ready
 
 
-def _sites(program: Program, liveness: Liveness, early: Sequence[bool]) -> Iterator[_Site]:
+def _sites(program: Program, liveness: Liveness, early: Sequence[bool]) -> Iterator[_Movable]:
     graph, rules = program.graph, program.rules
     needed = [len(graph.ops)] * len(graph.ops)
     for index in range(len(graph.ops) - 1, -1, -1):
@@ -160,9 +160,9 @@ def _sites(program: Program, liveness: Liveness, early: Sequence[bool]) -> Itera
             later = needed[index]
             other_phase = liveness.phases[later] != liveness.phases[index]
             if other_phase or graph.ops[later].kind is OpKind.SINK:
-                yield _Site(op.operands[0], index, later, _summed_by(program, op.operands[0]))
+                yield _Movable(op.operands[0], index, later, _summed_by(program, op.operands[0]))
         elif rules[index].flops:
-            yield from (_Site(value, index, index, index) for value in op.operands if early[value])
+            yield from (_Movable(value, index, index, index) for value in op.operands if early[value])
 
 
 def _summed_by(program: Program, value: int) -> int:

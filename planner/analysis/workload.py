@@ -99,11 +99,11 @@ class Workload:
         if self.is_narrowed(value, users):
             sent_as = kind.cast(self.costs.matmul_dtype(kind.dtype))
         windows = self.slack.windows
-        if (value, users[0]) not in windows:
-            if product := self.slack.products.get((value, users[0])):
-                return TransferPricing(product, sent_as=sent_as, in_matmul=True)
+        window = windows.get((value, users[0]))
+        if (product := self.slack.products.get((value, users[0]), 0.0)) > 2 * (window or 0):
+            return TransferPricing(product, sent_as=sent_as, in_matmul=True)
+        if window is None:
             return TransferPricing(sent_as=sent_as, share=1 / self.slack.together.get(value, 1))
-        window = windows[value, users[0]]
         if window and self.graph.ops[users[0]].scope:  # the products of a trip all lend their time
             window = sum(windows.get((value, user), 0.0) for user in set(users))
         return TransferPricing(window, True, sent_as)

@@ -68,16 +68,16 @@ def test_a_tpu_is_asked_for_collective_matmuls_only_where_they_pay():
             lambda x, w: jnp.tanh(x) @ w,
             cluster,
             in_shardings=specs,
-            out_shardings=specs[1],
+            out_shardings=P("x", None, "y"),
             **options,
         )
-        return step.plan(*[shaped(8192, 8192, dtype="bfloat16")] * 2)
+        return step.plan(*(shaped(*n, 8192, 8192, dtype="bfloat16") for n in ([2], [])))
 
-    waits = P("y"), P(None, "y")
+    waits = P("x", "y"), P(None, "y")
     joined, apart = plan(waits), plan(waits, disable=["collective_matmul"])
     assert joined.seconds < 0.9 * apart.seconds
     assert modes(joined) == {"post_spmd_conservative"}
-    assert modes(apart) == modes(plan((P(), P(None, "y")))) == {"none"}
+    assert modes(apart) == modes(plan((P("x"), P(None, "y")))) == {"none"}
 
 
 def sgd(weights, x):

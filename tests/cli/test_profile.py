@@ -59,7 +59,7 @@ def test_a_mistake_is_named_and_nothing_is_lost(planner, tmp_path, line, message
 def test_list_and_show_tell_origins_and_errors(planner):
     rows = {line.split()[0]: line for line in planner("list")[1].splitlines()}
     assert "measured" in rows["h100-sxm"] and "% network" in rows["h100-sxm"]
-    assert "specification" in rows["tpu-v4"] and "measured" not in rows["tpu-v4"]
+    assert "specification" in rows["h100-pcie"] and "measured" not in rows["h100-pcie"]
     out = planner("show b200-sxm")[1]
     assert "openxla/xla (Apache-2.0)" in out and "held-out groups" in out
     assert "extrapolated" in next(line for line in out.splitlines() if "network.latency" in line)

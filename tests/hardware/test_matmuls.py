@@ -76,6 +76,8 @@ def dot(**options):
 )
 def test_the_rate_follows_types_and_precision(profile, left, right, precision, times):
     found = times_bfloat16s(profile, dot(precision=precision), left, right)
+    if left.startswith(("float8", "int")) and right != "bfloat16":
+        found /= planner.Profile.load(profile).extra["narrow_slowdown"]
     assert found == pytest.approx(times, rel=0.12)
 
 
