@@ -6,10 +6,12 @@ Weights are float32, and each is cast to the activations' dtype where it is used
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.ad_checkpoint import checkpoint_name
 
 from benchmarks.models import training
 from benchmarks.models.case import Case, PyTree, make_args
@@ -36,6 +38,8 @@ class Config:
     scan: bool = True
     """Stack the layers' weights and scan over them; otherwise keep a list and unroll."""
     checkpoint: bool = True
+    policy: Callable[..., Any] | None = None
+    """Of that checkpoint. Each layer's input and its four projections for attention have names."""
     microbatches: int = 1
     optimizer: training.OptimizerName = "adamw"
     learning_rate: float = 1e-3
@@ -158,6 +162,7 @@ def project_qkv(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     def by_head(name: str) -> jax.Array:
         y = hint(linear(x, params[name]), "batch _ heads", "cache_batch _ cache_heads")
+        y = checkpoint_name(y, name)
         return y.reshape(*x.shape[:2], -1, config.head_dim)
 
     x = hint(x, RESIDUAL, BLOCK_INPUT)
@@ -182,7 +187,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array) -> ja
 def attention(params: PyTree, x: jax.Array, config: Config) -> jax.Array:
     positions = jnp.arange(x.shape[1])
     q, k, v = project_qkv(params, x, positions, config)
-    return hint(linear(attend(q, k, v, positions), params["out"]), RESIDUAL)
+    return checkpoint_name(hint(linear(attend(q, k, v, positions), params["out"]), RESIDUAL), "out")
 
 
 def swiglu(
@@ -214,7 +219,12 @@ def apply_layers(
 ) -> PyTree:
     """Passes `carry` through `layer_fn(layer, carry)` for each layer of `init_layers`."""
     if config.checkpoint:
-        layer_fn = jax.checkpoint(layer_fn, prevent_cse=not config.scan)
+        plain = layer_fn
+
+        def named(layer: PyTree, carry: PyTree) -> PyTree:
+            return plain(layer, jax.tree.map(lambda x: checkpoint_name(x, "input"), carry))
+
+        layer_fn = jax.checkpoint(named, prevent_cse=not config.scan, policy=config.policy)
     if config.scan:
         return jax.lax.scan(lambda carry, layer: (layer_fn(layer, carry), None), carry, layers)[0]
     for layer in layers:

@@ -6,8 +6,8 @@ from benchmarks.runs import fitting, ranking
 from benchmarks.runs.pricing import price
 from benchmarks.runs.rows import Run
 
-COLUMNS = """id set framework jax kind group hardware devices slices network model layers d_model d_ff
-gated_mlp heads kv_heads head_dim vocab tied_embeddings experts experts_per_token expert_d_ff
+COLUMNS = """id set framework jax kind group hardware devices slices network model layers d_model
+d_ff gated_mlp heads kv_heads head_dim vocab tied_embeddings experts experts_per_token expert_d_ff
 seq_len_tokens global_batch_seqs microbatch_seqs accumulation_steps dtype remat offload attention dp
 fsdp zero_stage tp sequence_parallel cp ep pp step_seconds config_basis notes"""
 LAYERS, WIDTH, HIDDEN, VOCABULARY, LENGTH, BATCH = 2, 1024, 4096, 2048, 512, 32
