@@ -27,7 +27,7 @@ XLA = "XLA's own timings, from the performance tables in openxla/xla (Apache-2.0
 NVIDIA = "NVIDIA's timings in ai-dynamo/aiconfigurator (Apache-2.0)."
 DEEPOPS = "All-reduces on 2 and 4 DGX hosts, from nccl-tests logs in NVIDIA/deepops (BSD-3-Clause)."
 CLUSTER = "nccl-tests logs of 2 and 10 hosts in xxrjun/nccl-tests-cluster (Apache-2.0)."
-_OTHERS = re.compile("peak_flops|host_bandwidth|step_error|_slowdown|attention_share|hidden_share")
+_OTHERS = re.compile("peak_flops|host_|step_error|_slowdown|attention_share|hidden_share")
 """The figures that these timings say nothing of."""
 
 

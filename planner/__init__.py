@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `_HOMES`
     from planner.frontend.constraints import Forbid as Forbid
     from planner.frontend.constraints import IgnoreAnnotations as IgnoreAnnotations
     from planner.frontend.constraints import Like as Like
+    from planner.frontend.constraints import Microbatches as Microbatches
     from planner.frontend.constraints import Pin as Pin
     from planner.frontend.constraints import Trips as Trips
     from planner.hardware.profile import Profile as Profile
@@ -44,6 +45,7 @@ _HOMES = {
     "Forbid": "frontend.constraints",
     "IgnoreAnnotations": "frontend.constraints",
     "Like": "frontend.constraints",
+    "Microbatches": "frontend.constraints",
     "Optimization": "backend.optimization",
     "Pin": "frontend.constraints",
     "Plan": "api.plan",

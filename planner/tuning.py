@@ -35,6 +35,9 @@ class Budgets:
     gain: float = 0.01
     """The least share of a step's time that is worth another search and compile."""
 
+    economies: int = 3
+    """Further choices of what to keep that are searched, after the first that fits."""
+
     room: tuple[float, float] = (0.02, 0.1)
     """The share of memory that must be at stake for a search that leaves more of it free: on up to
     two axes, and on more, where a search takes many rounds."""
@@ -60,6 +63,31 @@ ROOM_TO_HOIST = 0.7
 """Casts stay in their loops if a perfect split would otherwise fill this share of the limit."""
 ROOM_PRICE = 0.04
 """The share of a step's time that it is worth to leave all of a device's memory free."""
+HOST_SHARE = 0.5
+"""The share of the host's memory that a plan may fill, unless the user says otherwise."""
+
+# Recomputation, offload and microbatches
+
+STACK_TRAFFIC = 3.0
+"""A value that a scan keeps is read or written about this many times more for that."""
+LINK_SHARE = 0.8
+"""Offloading may take the host's link for this share of the forward pass's time."""
+LEAST_OFFLOADED = 2**20
+"""A copy of fewer bytes from one device is mostly latency."""
+OFFLOAD_GAIN = 0.02
+"""The least share of a step that offloading must save. Hosts are less alike than devices."""
+GATHERED_SHARE = 0.25
+"""Until a plan shows otherwise, gathered weights are taken to need at most this share of memory."""
+CHUNK_TOKENS = 4096
+"""A chunk of a loss has this many tokens on a device, to outweigh adding up its gradient."""
+CHUNKS = (4, 32)
+"""The fewest chunks that are worth a loop, and the most."""
+MOST_MICROBATCHES = 1024
+"""That a search chooses by itself."""
+SPLIT_EXAMPLES = 0.1
+"""The share of a step that it is taken to cost if a microbatch has fewer examples than devices."""
+FULL = 0.85
+"""A plan that takes this share of the limit may have passed over quicker shardings for it."""
 
 # The ILP
 

@@ -69,7 +69,8 @@ class CudaBackend(Backend):
         return CudaCostModel(topology)
 
     def optimizations(self, topology: Topology) -> Sequence[Optimization]:
-        return optimizations.under(topology.compiler_options)
+        gpus = topology.num_devices // topology.num_workers
+        return optimizations.under(topology.compiler_options, gpus)
 
     def attention_kernel(self, case: AttentionCase, device: Any | None) -> AttentionKernel:
         """cuDNN's, where it can. JAX traces that only on a machine with a GPU."""

@@ -10,6 +10,7 @@ DEFAULT_SHARE = 0.75
 _FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
+_PINNED = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 _POOLED = ("default", "bfc", "cuda_async", "vmm", "address")
 
 
@@ -31,6 +32,12 @@ def share() -> float:
         )
     unified = os.environ.get("TF_FORCE_UNIFIED_MEMORY", "").lower() in ("1", "true")
     return max(1.0, fraction) if unified and allocator in ("default", "bfc") else min(1.0, fraction)
+
+
+def pinned_bytes() -> int:
+    """The most of the host's memory that XLA pins, which all the GPUs of a process may share."""
+    text = os.environ.get(_PINNED, "")
+    return (int(text) if text.isdecimal() else 64) * 2**30  # XLA, too, passes over any other text
 
 
 def _fraction() -> float:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from planner.backend import KINDS, Optimization, flags
+from planner.backend import KINDS, REWRITES, Optimization, flags
+from planner_cuda import memory
 
 _THRESHOLDS = {
     kind: f"xla_gpu_{kind}_combine_threshold_bytes"
@@ -18,7 +19,7 @@ _ASYNC_COPIES = "dynamic-slice-copy-fusion-async-wrapper"
 _ON = "COLLECTIVE_PIPELINING_MODE_ON"
 
 
-def under(options: Mapping[str, Any]) -> list[Optimization]:
+def under(options: Mapping[str, Any], gpus_in_a_host: int) -> list[Optimization]:
     """The optimizations on offer, given the compiler options that the user has set."""
     return [
         Optimization(
@@ -30,7 +31,12 @@ def under(options: Mapping[str, Any]) -> list[Optimization]:
         ),
         _combining(options),
         _overlap(options),
-        Optimization("deferred_reduction", "A sum over a loop is reduced once, after it."),
+        *REWRITES,
+        Optimization(
+            "offload",
+            "Activations and an optimizer's state may wait in the host's pinned memory.",
+            threshold_bytes=memory.pinned_bytes() // gpus_in_a_host,
+        ),
     ]
 
 

@@ -8,7 +8,7 @@ options that ask for one also refuse the other. Where the user has chosen, that 
 from collections.abc import Mapping
 from typing import Any
 
-from planner.backend import Optimization, Topology, flags
+from planner.backend import REWRITES, Optimization, Topology, flags
 
 _THRESHOLD = 32 * 2**20
 _COMBINER = "xla_jf_crs_combiner_threshold_in_bytes"
@@ -140,7 +140,8 @@ def for_topology(topology: Topology) -> list[Optimization]:
             kinds=("all_reduce",) if threshold > 0 else (),
         ),
         _overlap(topology),
-        Optimization("deferred_reduction", "A sum over a loop is reduced once, after it."),
+        *REWRITES,
+        Optimization("offload", "Activations and an optimizer's state may wait on the host."),
         Optimization(
             "whole_collectives",
             "Gathers and scatters stay as planned, unless `collective_matmul` takes them.",

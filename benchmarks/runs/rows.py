@@ -104,6 +104,10 @@ class Run:
         return _profile(self.chip, _NETWORKS.get(self["network"]))
 
     def cluster(self) -> planner.Cluster:
+        return self.hardware().with_mesh(**self.axes)
+
+    def hardware(self) -> planner.Cluster:
+        """With no mesh."""
         devices, slices = self.count("devices"), self.count("slices")
         if not self.chip.startswith("tpu"):
             found = planner.Cluster(self.profile, num_devices=devices, num_hosts=-(-devices // 8))
@@ -111,7 +115,7 @@ class Run:
             found = planner.Cluster(self.profile, topology=self["network"], num_slices=slices)
         else:
             found = planner.Cluster(self.profile, num_devices=devices, num_slices=slices)
-        return found.with_mesh(**self.axes)
+        return found
 
 
 @functools.cache

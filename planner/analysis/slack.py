@@ -162,7 +162,9 @@ def _sites(program: Program, liveness: Liveness, early: Sequence[bool]) -> Itera
             if other_phase or graph.ops[later].kind is OpKind.SINK:
                 yield _Movable(op.operands[0], index, later, _summed_by(program, op.operands[0]))
         elif rules[index].flops:
-            yield from (_Movable(value, index, index, index) for value in op.operands if early[value])
+            yield from (
+                _Movable(value, index, index, index) for value in op.operands if early[value]
+            )
 
 
 def _summed_by(program: Program, value: int) -> int:

@@ -78,6 +78,9 @@ class DimensionUse:
     def has_batch(self, value: int) -> bool:
         return self._batch in self.dimensions.of(value)
 
+    def batch_dims(self, value: int) -> list[int]:
+        return [d for d, number in enumerate(self.dimensions.of(value)) if number == self._batch]
+
     def is_per_example(self, value: int) -> bool:
         """Whether it has a dimension of the batch, of a sequence or of an image."""
         return not self._per_example.isdisjoint(self.dimensions.of(value))

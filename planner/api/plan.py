@@ -12,7 +12,7 @@ from planner import files
 from planner.frontend.constraints import Constraint
 from planner.hardware import fields
 from planner.hardware.collectives import Collective
-from planner.report import codegen, difference, explanation, page, summary, words
+from planner.report import codegen, difference, explanation, page, policy, summary, words
 from planner.report.reader import PlanReader
 from planner.runtime.alternatives import what_if
 from planner.runtime.verification import Verification, verify
@@ -64,6 +64,16 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         return self._data.peak_bytes
+
+    @property
+    def host_bytes(self) -> int:
+        """The most that one device has in its host's memory: offloaded values and arguments."""
+        return self._data.host_bytes
+
+    @property
+    def microbatches(self) -> int:
+        """In how many parts the plan runs the batch. The user's own accumulation is not counted."""
+        return self._data.variant.microbatches
 
     @property
     def gap(self) -> float | None:
@@ -119,8 +129,12 @@ class Plan:
         return Text(difference.render(self._reader.summary, other._reader.summary))
 
     def as_python(self) -> str:
-        """Code that gives `jax.jit` the layouts of the arguments and results, with no planner."""
-        return Text(codegen.as_python(self._data, self._reader.arrays))
+        """Code that gives `jax.jit` the layouts of the arguments and results, with no planner.
+
+        It also defines the checkpoint `policy` that is nearest to the plan's own choices.
+        """
+        lines = policy.policy_lines(self._data, self._reader.summary.choices)
+        return Text(codegen.as_python(self._data, self._reader.arrays, lines))
 
     def report(self, path: str | os.PathLike[str]) -> object:
         """Writes one self-contained HTML page. A notebook shows what this returns."""

@@ -118,12 +118,15 @@ class Plans:
         if options.as_jit:
             given = shardings.or_own(given, leaves, self.target.mesh)
         arrays, typed, layouts = [], [], []
+        parked = self._parked(options, call)
         for number, (leaf, entry) in enumerate(zip(leaves, given, strict=True)):
             array = signatures.abstract(leaf)
             if array is None:
                 place = signatures.argument_places(options, tree.unflatten(leaves), statics)[number]
                 raise signatures.not_an_array(place.path, leaf)
             own = getattr(leaf, "sharding", None)
+            if array.host and number in parked:
+                array, own = array._replace(host=False), own and own.with_memory_kind("device")
             if isinstance(entry, NamedSharding):
                 array, own = array._replace(host=entry.memory_kind == HOST), entry
             arrays.append(array)
@@ -131,6 +134,17 @@ class Plans:
             layouts.append(own)
         signature = Signature(tree, tuple(arrays), statics, extra, contexts.without_mesh().number)
         return signature, given, typed, layouts
+
+    def _parked(self, options: Options, call: CallArguments) -> set[int]:
+        """The arrays that a plan has put on the host. The function still sees them on devices."""
+        paths = {plan.boundary.paths[n] for plan in self for n, _ in plan.variant.parked}
+        if options.saved:
+            rows, saved = options.saved[0]["arguments"], options.saved[0]["program"]
+            paths.update(rows[number]["path"] for number, _ in saved.get("parked", ()))
+        if not paths:
+            return set()
+        places = signatures.argument_places(options, call.tree.unflatten(call.leaves), call.statics)
+        return {number for number, place in enumerate(places) if place.path in paths}
 
     def _spec_in_type(self, leaf: Any) -> PartitionSpec | None:
         """An argument's own spec as Explicit axes show it, or `None` for a bare shape."""

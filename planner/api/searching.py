@@ -37,6 +37,7 @@ def search(  # type: ignore[misc]
     backend: Any = None,
     profile: Any = None,
     memory_limit: int | str | None = None,
+    host_memory_limit: int | str | None = None,
     time_limit: float = 60,
     solver: Any = "highs",
     disable: Iterable[str] = (),
@@ -62,12 +63,14 @@ def search(  # type: ignore[misc]
         argument, and a planned function inside another function is always inlined.
       device: Must be `None`, since the mesh says where the function runs.
       compiler_options: XLA options, which override the backend's.
-      constraints: `Pin`, `BatchOn`, `DataParallel`, `Forbid`, `Like`, `IgnoreAnnotations` and
-        `Trips`.
+      constraints: `Pin`, `BatchOn`, `DataParallel`, `Forbid`, `Like`, `IgnoreAnnotations`,
+        `Trips` and `Microbatches`.
       backend: A name or a `Backend`. By default the profile's, or else the devices'.
       profile: A name, a path or a `Profile`. By default the devices'.
       memory_limit: For one device, in bytes or like "14GiB". By default what the runtime hands
         out, less a tenth if the devices are not attached.
+      host_memory_limit: The most that the plan may offload from one device, likewise. By default
+        half of that device's share of its host's memory, or what the runtime pins if that is less.
       time_limit: Seconds after which the best plan so far is taken.
       solver: "highs", "pulp", or a PuLP solver object.
       disable: Names of optimizations not to use.
@@ -105,5 +108,7 @@ def search(  # type: ignore[misc]
             cache_dir=checks.checked_folder(cache_dir),
         )
         limit = None if memory_limit is None else checks.parsed_bytes(memory_limit)
-    placement = Placement(backend, profile, disable, compiler_options, limit)
+        host = host_memory_limit
+        host = None if host is None else checks.parsed_bytes(host, "host_memory_limit")
+    placement = Placement(backend, profile, disable, compiler_options, limit, host)
     return Planned(adapter, options, placement, mesh)

@@ -6,7 +6,7 @@ A plugin imports all that it needs from here.
 from planner.backend import flags
 from planner.backend.contract import Backend
 from planner.backend.fusion import Fusion, Operation, Scratch
-from planner.backend.optimization import Optimization
+from planner.backend.optimization import REWRITES, Optimization
 from planner.hardware.collectives import KINDS, Collective
 from planner.hardware.costs import CostModel, Slowdowns
 from planner.hardware.figures import has_allocators_limit
@@ -19,6 +19,7 @@ from planner.kernels.windows import Window
 
 __all__ = [
     "KINDS",
+    "REWRITES",
     "Arithmetic",
     "Attention",
     "AttentionCase",

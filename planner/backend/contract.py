@@ -1,7 +1,9 @@
 """What a backend does. The defaults make a working backend for any JAX platform."""
 
+import contextlib
 import dataclasses
 import inspect
+import os
 import re
 import warnings
 from collections.abc import Sequence
@@ -15,8 +17,8 @@ from planner.backend import shipped
 from planner.backend.compiled import read_collectives, read_refusal
 from planner.backend.fusion import Fusion
 from planner.backend.optimization import (
-    DEFERRED_REDUCTION,
     REDUCE_SCATTER,
+    REWRITES,
     USER_OPTIONS,
     Optimization,
 )
@@ -106,12 +108,12 @@ class Backend:
         return CostModel(topology)
 
     def optimizations(self, topology: Topology) -> Sequence[Optimization]:
-        """What the compiler really does on this hardware. The default two need nothing of it."""
+        """What the compiler really does on this hardware. The default ones need nothing of it."""
         return [
             Optimization(
                 REDUCE_SCATTER, "Partial sums are reduced straight into shards.", explicit=True
             ),
-            Optimization(DEFERRED_REDUCTION, "A sum over a loop is reduced once, after it."),
+            *REWRITES,
         ]
 
     def compile(
@@ -199,6 +201,14 @@ def devices_of(platform: str | None) -> Sequence[Any]:
         return jax.devices(platform)
     except RuntimeError:
         return []
+
+
+def host_memory() -> int:
+    """The bytes of this machine's memory that this process may have, in whole GiB."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # outside a container it is "max", or absent
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total >> 30 << 30
 
 
 def usable_memory(devices: Sequence[Any]) -> int | None:

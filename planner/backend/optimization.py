@@ -11,16 +11,26 @@ COLLECTIVE_COMBINING = "collective_combining"
 OVERLAP = "overlap"
 COLLECTIVE_MATMUL = "collective_matmul"
 DEFERRED_REDUCTION = "deferred_reduction"
+RECOMPUTATION = "recomputation"
+MICROBATCHING = "microbatching"
+OFFLOAD = "offload"
 USER_OPTIONS = "compiler_options"
 """The name under which the compile hook gets the user's own options, last."""
-KNOWN = (REDUCE_SCATTER, COLLECTIVE_COMBINING, OVERLAP, COLLECTIVE_MATMUL, DEFERRED_REDUCTION)
+KNOWN: tuple[str, ...] = (
+    REDUCE_SCATTER,
+    COLLECTIVE_COMBINING,
+    OVERLAP,
+    COLLECTIVE_MATMUL,
+    DEFERRED_REDUCTION,
+)
+KNOWN += (RECOMPUTATION, MICROBATCHING, OFFLOAD)
 
 
 @dataclass(frozen=True)
 class Optimization:
     """Something that changes the search, the compile, or both. `disable` takes its name.
 
-    The search knows five names:
+    The search knows these names:
 
     - "reduce_scatter": a partial sum may be reduced straight into shards. With `explicit`, the
       module spells the collective out, for compilers that would not make it from annotations.
@@ -31,6 +41,10 @@ class Optimization:
     - "collective_matmul": a gather of a large product's operand, or a reduce-scatter of its result,
       runs in parts beside that product.
     - "deferred_reduction": a partial sum may be carried through a loop and reduced after it.
+    - "recomputation": the search chooses what a backward pass keeps and what it computes again.
+    - "microbatching": a batch, or a large loss, may run in parts.
+    - "offload": activations and an optimizer's state may wait in the host's memory. If the runtime
+      pins only so much of that, `threshold_bytes` is one device's share.
 
     Any other name only sets compiler options.
     """
@@ -52,3 +66,11 @@ class Optimization:
     sets it to what one trip of a scan gathers, so that all of that hides behind the trip before."""
     former_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """By compiler option: what to set instead, for an older compiler that does not know it."""
+
+
+REWRITES = (
+    Optimization(DEFERRED_REDUCTION, "A sum over a loop is reduced once, after it."),
+    Optimization(RECOMPUTATION, "Activations are kept or computed again, as memory allows."),
+    Optimization(MICROBATCHING, "A batch or a loss that takes too much memory runs in parts."),
+)
+"""Those that only change the program, and so need nothing of a compiler."""

@@ -90,6 +90,7 @@ def _add_search(commands: Any) -> None:
     add("--profile", help="the profile for the attached devices")
     add = parser.add_argument_group("search").add_argument
     add("--memory-limit", metavar="SIZE", help="for one device, such as 14GiB")
+    add("--host-memory-limit", metavar="SIZE", help="the most to offload from one device")
     add("--time-limit", type=float, metavar="SECONDS", help="of search (default: 60)")
     about = "an argument to donate, from 0"
     add("--donate", dest="donate_argnums", type=int, action="append", metavar="N", help=about)

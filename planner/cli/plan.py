@@ -25,7 +25,7 @@ from planner.runtime.verification import Verification
 from planner.target.cluster import Cluster
 
 _CLUSTER_KEYWORDS = ("num_hosts", "num_devices", "topology", "num_slices")
-_SEARCH_KEYWORDS = ("profile", "memory_limit", "time_limit", "donate_argnums")
+_SEARCH_KEYWORDS = ("profile", "memory_limit", "host_memory_limit", "time_limit", "donate_argnums")
 _MOST_CPU_DEVICES = 4096  # A CPU cluster's devices are really made, and each costs threads.
 
 
@@ -146,13 +146,14 @@ def _document(plan: Plan, found: Verification | None, *, explain: bool) -> dict[
         "peak_bytes",
         "memory_limit",
     )
-    figures += ("share_of_peak", "step_error")
+    figures += ("share_of_peak", "step_error", "host_bytes", "microbatches")
     document = {
         "function": summary.name,
         "profile": plan._data.profile,
         "mesh": dict(plan.mesh.shape),
         "parallelism": {axis.name: words.sentence(axis) for axis in summary.axes},
         **{name: getattr(summary, name) for name in (*figures, "gap", "mesh_choice", "notes")},
+        "choices": [each._asdict() for each in summary.choices],
         "collectives": [dataclasses.asdict(each) for each in plan.collectives],
         "arguments": arrays[:count],
         "results": arrays[count:],

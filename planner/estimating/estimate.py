@@ -19,7 +19,13 @@ from planner.estimating.schedulers import SCHEDULERS
 from planner.estimating.subaxes import CutMesh
 from planner.frontend import shardings
 from planner.frontend.boundary import Boundary
-from planner.frontend.constraints import Constraint, DataParallel, Forbid, IgnoreAnnotations
+from planner.frontend.constraints import (
+    Constraint,
+    DataParallel,
+    Forbid,
+    IgnoreAnnotations,
+    Microbatches,
+)
 from planner.frontend.request import Given, PlanRequest
 from planner.graph import sources
 from planner.lowering.as_jit import JitExecutable
@@ -31,7 +37,7 @@ from planner.sharding.specs import TensorSharding
 from planner.transforms.variant import Variant
 
 _LISTED, _WORTH_A_NOTE = 3, 2**20
-NEEDS_A_SEARCH = (DataParallel, Forbid, IgnoreAnnotations)
+NEEDS_A_SEARCH = (DataParallel, Forbid, IgnoreAnnotations, Microbatches)
 """The constraints that are no shardings of arguments or results."""
 
 

@@ -136,13 +136,26 @@ class Trips:
 
     def __post_init__(self) -> None:
         fields.text("Trips' where", self.where)
-        if (
-            isinstance(self.count, bool)
-            or not isinstance(self.count, numbers.Integral)
-            or self.count < 0
-        ):
-            raise fields.wrong("Trips' count", self.count, "a whole number of at least 0")
-        object.__setattr__(self, "count", int(self.count))
+        object.__setattr__(self, "count", _count("Trips' count", self.count, 0))
 
 
-Constraint = Pin | BatchOn | DataParallel | Forbid | Like | IgnoreAnnotations | Trips
+@dataclass(frozen=True)
+class Microbatches:
+    """Runs the batch in `count` parts, and adds their gradients up. It changes no result.
+
+    With 1, the batch stays whole. Operations that mix examples, as a batch norm does, always do.
+    """
+
+    count: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", _count("Microbatches' count", self.count, 1))
+
+
+def _count(what: str, count: Any, least: int) -> int:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < least:
+        raise fields.wrong(what, count, f"a whole number of at least {least}")
+    return int(count)
+
+
+Constraint = Pin | BatchOn | DataParallel | Forbid | Like | IgnoreAnnotations | Trips | Microbatches

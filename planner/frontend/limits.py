@@ -1,11 +1,13 @@
 """How much memory a plan may take."""
 
+import math
 from dataclasses import replace
 
 from jax.sharding import Mesh
 
 from planner import text, tuning
-from planner.backend.contract import usable_memory
+from planner.backend.contract import host_memory, usable_memory
+from planner.backend.optimization import OFFLOAD
 from planner.frontend.options import Options
 from planner.target.resolving import Target
 
@@ -24,6 +26,19 @@ def with_limit(options: Options, target: Target, given: int | None) -> Options:
         usable = min(reported, target.profile.memory_bytes if own else usable)
     limit = usable if attached else int((1 - tuning.MARGIN) * usable)
     return replace(options, memory_limit=limit, usable_bytes=usable)
+
+
+def with_host_limit(options: Options, target: Target, given: int | None) -> Options:
+    """The options with the most that a plan may offload: the user's `given`, or else a share of
+    the host's memory that leaves the rest to the input pipeline and to checkpoints."""
+    if (offload := target.optimizations.get(OFFLOAD)) is None:
+        return replace(options, host_memory_limit=0)
+    if given is None:
+        memory = target.profile.host_memory_bytes or 0
+        if isinstance(target.mesh, Mesh):
+            memory = min(memory, host_memory() / len(target.mesh.local_devices))
+        given = int(min(tuning.HOST_SHARE * memory, offload.threshold_bytes or math.inf))
+    return replace(options, host_memory_limit=given)
 
 
 def margin_note(options: Options, peak: int) -> str:

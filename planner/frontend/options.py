@@ -52,6 +52,8 @@ class Options:
     cache_dir: Path | None
     usable_bytes: int = 0
     """If `memory_limit` is the default: what the runtime hands out. Otherwise zero."""
+    host_memory_limit: int = 0
+    """For what a plan itself puts in the host's memory, for one device."""
     adapter: str | None = None
     """The framework whose objects the function takes."""
     saved: tuple[dict[str, Any], str] | None = None
@@ -161,8 +163,9 @@ class _Size(ByteSize):
 _LIMIT = Annotated[_Size, Field(gt=0, lt=10**30), fields.wanted('bytes, or a size such as "14GiB"')]
 
 
-def parsed_bytes(limit: Any) -> int:
+def parsed_bytes(limit: Any, name: str = "memory_limit") -> int:
     """A number of bytes, or a string such as "14GiB" or "1.5 GB"."""
     if isinstance(limit, str):
-        return int(fields.checked("memory_limit", limit, _LIMIT))
-    return int(fields.figure("memory_limit", limit, 'bytes, or a string such as "14GiB"'))
+        return int(fields.checked(name, limit, _LIMIT))
+    wanted = 'bytes, or a string such as "14GiB"'
+    return int(fields.figure(name, limit, wanted, zero=name != "memory_limit"))

@@ -12,7 +12,7 @@ from planner import compat
 from planner.backend import registry
 from planner.errors import PlannerError
 from planner.frontend.constraints import Like
-from planner.frontend.limits import with_limit
+from planner.frontend.limits import with_host_limit, with_limit
 from planner.frontend.named_axes import settled
 from planner.frontend.options import Options
 from planner.frontend.signature import abstract
@@ -32,6 +32,7 @@ class Placement:
     disable: Iterable[str]
     compiler_options: Mapping[str, Any] | None
     memory_limit: int | None
+    host_memory_limit: int | None = None
 
     def on(self, mesh: Any, options: Options) -> tuple[Target, Options]:
         """The target, and the options with their memory limit."""
@@ -49,6 +50,7 @@ class Placement:
                 f"The mesh {dict(target.mesh.shape)} has more than {_MOST_AXES} axes longer than "
                 "one. Merge axes that run over the same links."
             )
+        options = with_host_limit(options, target, self.host_memory_limit)
         return target, with_limit(options, target, self.memory_limit)
 
     def attached(self) -> Cluster | Mesh:

@@ -1,8 +1,9 @@
 """What one search starts from."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -17,6 +18,7 @@ from planner.rules.registry import has_rule
 from planner.target.resolving import Target
 from planner.target.shapes import Shape
 
+_T = TypeVar("_T")
 Given = NamedSharding | PartitionSpec | None
 EARLIER = "the layouts of this function's first plan"
 
@@ -38,7 +40,7 @@ class PlanRequest:
     """From a call's dynamic arguments to pytrees of arrays, and what else a framework has there."""
     meshes: "OpenMesh | None" = None
     """If the mesh is still to be chosen. The target's is then only the first to try."""
-    _graphs: dict[tuple[Traced, bool, bool], Graph] = field(default_factory=dict, repr=False)
+    _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -70,12 +72,16 @@ class PlanRequest:
         """The user's program, before the planner has done anything to it. Copies share it."""
         if annotations:
             self.traced.check_axes()
-        key = self.traced, annotations, narrow
-        if key not in self._graphs:
-            self._graphs[key] = build_graph(
-                self.traced.jaxpr, annotations=annotations, narrow=narrow, is_known=has_rule
-            )
-        return self._graphs[key]
+        build = functools.partial(
+            build_graph, annotations=annotations, narrow=narrow, is_known=has_rule
+        )
+        return self.derived((annotations, narrow), lambda: build(self.traced.jaxpr))
+
+    def derived(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """What `make` gives, which must follow from the trace and `key` alone. Copies share it."""
+        if (key := (self.traced, key)) not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
 
 
 class OpenMesh:

@@ -79,7 +79,7 @@ class Editor:
         for op in part.ops:
             if op.kind is OpKind.PRIMITIVE:
                 ins, outs = (tuple(numbers[v] for v in side) for side in (op.operands, op.results))
-                eqn = op.eqn.replace(source_info=at.eqn.source_info)
+                eqn = op.eqn.replace(source_info=(at.eqn or at.located() or op.eqn).source_info)
                 self.add(Op(op.kind, ins, outs, at.scope, at.phase, at.context, eqn))
         return numbers[part.ops[-1].operands[0]]
 

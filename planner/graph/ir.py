@@ -158,6 +158,8 @@ class Scope(NamedTuple):
     """Its region's edges."""
     counted: bool = True
     """Whether `trips` is known."""
+    parts: bool = False
+    """Whether the planner made it, to run on microbatches or on chunks of a loss."""
 
 
 @dataclass(frozen=True, eq=False)

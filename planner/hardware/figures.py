@@ -9,7 +9,7 @@ from planner.hardware.provenance import MEASURED, Accuracy, Provenance
 
 _OWN = (
     *("memory_bytes", "memory_bandwidth", "matmul_latency"),
-    *("peak_flops", "step_error", "host_bandwidth"),
+    *("peak_flops", "step_error", "host_bandwidth", "host_memory_bytes"),
 )
 _OF_LINK = ("latency", "bandwidth")
 _READ = "Read from the devices."

@@ -81,6 +81,8 @@ class Profile(fields.Table):
     its model out."""
     host_bandwidth: fields.Bandwidth | None = None
     """Between a device and its host's memory, in each direction."""
+    host_memory_bytes: Annotated[float, fields.number_of("bytes")] | None = None
+    """One device's even share of its host's memory."""
 
     def __post_init__(self) -> None:
         for each in dataclasses.fields(Profile):

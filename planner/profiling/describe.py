@@ -95,7 +95,7 @@ def _error(error: Accuracy) -> str:
 
 
 def _value(name: str, value: float) -> str:
-    if name == "memory_bytes":
+    if name.endswith("memory_bytes"):
         return size(value)
     if name.startswith("flops.") or name == "peak_flops":
         return f"{value / 1e12:.4g} TFLOP/s"

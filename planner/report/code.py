@@ -40,6 +40,7 @@ def render(
     devices: Sequence[str],
     literals: Mapping[str, Any],
     usage: Sequence[str],
+    policy: Sequence[str],
 ) -> str:
     """A Python program that builds the mesh and the shardings, and needs only JAX.
 
@@ -67,6 +68,7 @@ def render(
     own = [x for x in tensors if replaces.keys().isdisjoint(_containers(x.name))]
     for name, tree in (literals or {"layouts": _by_path(own)}).items():
         lines.append(f"{name} = {_literal(tree, '', len(name) + 3)}")
+    lines += policy
     lines += [""] if literals else [f"replaces = {replaces!r}", _BY_PATH]
     return "\n".join([*lines, *(f"# {text.printable(line)}" for line in usage)])
 

@@ -20,8 +20,8 @@ class _NoLiteral(Exception):
     """The pytree has a class of its own, or keys that cannot be written down."""
 
 
-def as_python(plan: PlanData, tensors: Sequence[Tensor]) -> str:
-    """`tensors` are the plan's arguments, then its results."""
+def as_python(plan: PlanData, tensors: Sequence[Tensor], policy: Sequence[str]) -> str:
+    """`tensors` are the plan's arguments, then its results. `policy` has further lines."""
     request = plan.request
     names = [request.options.parameter(position) for position in request.signature.positions]
     keywords = list(request.signature.tree.children()[1].node_data()[1])  # type: ignore[index]
@@ -39,7 +39,7 @@ def as_python(plan: PlanData, tensors: Sequence[Tensor]) -> str:
         if not keywords:
             literals.pop("kwarg_shardings", None)
         usage = _with_jit(plan, names, keywords, literal=bool(literals))
-    return code.render(plan, tensors, _devices(plan.executable.target), literals, usage)
+    return code.render(plan, tensors, _devices(plan.executable.target), literals, usage, policy)
 
 
 def _devices(target: Target) -> list[str]:

@@ -33,6 +33,8 @@ def render(this: Summary, other: Summary) -> str:
         ("mesh", this.mesh, other.mesh),
         ("hardware", this.hardware, other.hardware),
         ("memory limit", text.size(this.memory_limit), text.size(other.memory_limit)),
+        ("microbatches", str(this.microbatches), str(other.microbatches)),
+        ("on the host", text.size(this.host_bytes), text.size(other.host_bytes)),
     ]
     figures: list[Row] = [
         ("", "this", "other", "change"),

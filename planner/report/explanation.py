@@ -40,7 +40,12 @@ def render(plan: Summary, details: Details) -> str:
     reasons = [x.reason for x in details.replicated] + [x.reason for x in details.repeated]
     lines += [PRICES] * any(" would " in reason for reason in reasons)
     lines += map(text.printable, details.advice)
-    notes = text.sections({"Notes": [(note,) for note in plan.notes]})
+    notes = text.sections(
+        {
+            words.CHOICES: [each.row for each in plan.choices],
+            "Notes": [(note,) for note in plan.notes],
+        }
+    )
     return "\n".join(lines + [notes] * bool(notes))
 
 

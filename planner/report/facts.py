@@ -8,6 +8,7 @@ from typing import NamedTuple
 from planner import text
 from planner.analysis.roles import Role
 from planner.analysis.usage import Parallelism
+from planner.searching.economy.choices import Choice
 
 
 class Tensor(NamedTuple):
@@ -91,6 +92,10 @@ class Summary:
     """The names of the arguments that are or hold state."""
     repeated_work: Sequence[str]
     """Lines on the work that could not be split, if that is much of the step."""
+    choices: Sequence[Choice]
+    """What is kept, offloaded, recomputed or run in parts, if that is not as it was written."""
+    host_bytes: int
+    microbatches: int
     mesh_choice: Sequence[str]
     """Lines on how the mesh was chosen, if the planner chose it."""
     notes: Sequence[str]

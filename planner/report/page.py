@@ -170,6 +170,7 @@ def _explained(plan: Summary, details: Details) -> list[Markup]:
     ]
     prices = tag("p", explanation.PRICES, class_="faint")
     tables = [
+        (words.CHOICES, ("Choice", "Of", "Price"), [_row(*each.row) for each in plan.choices]),
         ("Costliest collectives", ("Exposed", "Collective", "Size", "Of", "At"), sent),
         ("Large tensors left replicated", ("A device", "Name", "Spec", "Over", "Why"), replicated),
         ("Work that several devices repeat", ("Time", "Operation", "Over", "Why"), repeated),
@@ -177,7 +178,7 @@ def _explained(plan: Summary, details: Details) -> list[Markup]:
     found = [
         _section(title, _table(heads, rows, class_="scrolls"), prices)
         if "Why" in heads
-        else _section(title, _table(heads, rows, class_="scrolls sent"))
+        else _section(title, _table(heads, rows, class_="scrolls" + " sent" * ("Exposed" in heads)))
         for title, heads, rows in tables
         if rows
     ]

@@ -14,6 +14,7 @@ from planner.report.facts import Details, Moment, Repeated, Replicated, Summary,
 from planner.report.naming import RoleNames
 from planner.schedule.instructions import Instruction, Reshard
 from planner.schedule.memory import Allocation
+from planner.searching.economy.choices import choices_of
 from planner.searching.plan_data import PlanData
 from planner.searching.reasons import Reasons
 from planner.searching.repeats import repeated_work
@@ -94,6 +95,9 @@ class PlanReader:
             results=[array for n, array in enumerate(arrays[count:]) if n not in replacing],
             state=list(dict.fromkeys(self.boundary.paths[n].split("/")[0] for n in state)),
             repeated_work=repeated_work(self.schedule, plan.timeline),
+            choices=choices_of(plan),
+            host_bytes=plan.host_bytes,
+            microbatches=plan.variant.microbatches,
             mesh_choice=plan.mesh_notes,
             notes=notes,
             unpriced=plan.unpriced,

@@ -1,12 +1,14 @@
 """The text that `print(plan)` shows."""
 
+import itertools
 from collections.abc import Sequence
 
 from planner import text
 from planner.report import folding, words
 from planner.report.facts import Summary, Tensor
+from planner.searching.economy.choices import Choice
 
-_ARGUMENTS, _RESULTS, _TRAFFIC, _NOTES = 18, 4, 6, 10
+_ARGUMENTS, _RESULTS, _TRAFFIC, _CHOICES, _NOTES = 18, 4, 6, 4, 10
 """The most rows of each, so that the whole fits a screen."""
 _SMALL = 0.005
 """Kinds of memory under this share of the peak are added up."""
@@ -31,6 +33,7 @@ def render(plan: Summary) -> str:
             "Choice of mesh": [(line,) for line in plan.mesh_choice],
             "Time": _time(plan),
             "Memory at the peak": _memory(plan),
+            words.CHOICES: _choices(plan),
             f"Arguments, with their bytes on a device{comes_back}": _arrays(
                 plan.arguments, _ARGUMENTS
             ),
@@ -46,6 +49,7 @@ def _totals(plan: Summary) -> list[tuple[str, str]]:
         f"{text.seconds(plan.communication_seconds)} exposed communication"
     )
     peak = f"{text.size(plan.peak_bytes)} a device at its peak, of {text.size(plan.memory_limit)}"
+    peak += f"; {text.size(plan.host_bytes)} on the host" * bool(plan.host_bytes)
     time = [("predicted time", f"{text.seconds(plan.seconds)} a step: {parts}")]
     if plan.unpriced:
         time = [("predicted time", words.unpriced(plan.unpriced)), ("what is priced", time[0][1])]
@@ -81,6 +85,19 @@ def _memory(plan: Summary) -> list[tuple[str]]:
     if rest := sum(nbytes for nbytes in plan.memory.values() if abs(nbytes) < least):
         parts.append(f"the rest {text.size(rest)}")
     return [(", ".join(parts[start : start + 4]),) for start in range(0, len(parts), 4)]
+
+
+def _choices(plan: Summary) -> list[tuple[str, str, str]]:
+    """The dearest few of each fate."""
+    rows = []
+    for fate, group in itertools.groupby(plan.choices, lambda each: each.fate):
+        own = list(group)
+        if len(own) > _CHOICES:
+            rest = own[_CHOICES - 1 :]
+            totals = sum(each.nbytes for each in rest), sum(each.seconds for each in rest)
+            own[_CHOICES - 1 :] = [Choice(fate, "others, which explain() lists", *totals)]
+        rows += [each.row for each in own]
+    return rows
 
 
 def _arrays(tensors: Sequence[Tensor], rows: int) -> Sequence[tuple[str, ...]]:

@@ -101,3 +101,7 @@ def unpriced(sources: Sequence[str]) -> str:
     """Goes beside any total that these source lines leave in doubt."""
     more = f" and {len(sources) - 1} more" * (len(sources) > 1)
     return f"the time is uncertain: there is no sure price for {sources[0]}{more}"
+
+
+CHOICES = "Memory traded for time"
+"""The title of what is kept, offloaded, recomputed or run in parts."""

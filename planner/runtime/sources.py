@@ -11,10 +11,10 @@ from planner.frontend.request import PlanRequest
 from planner.progress import Progress
 from planner.searching import plan_data
 from planner.searching.deadline import Deadline
+from planner.searching.economy.bargaining import Bargain
 from planner.searching.fit import MemoryFit
 from planner.searching.meshes.choice import chosen
 from planner.searching.plan_data import Measure, PlanData
-from planner.searching.preparation import prepare
 from planner.searching.variants import best_plan
 from planner.storage.cache import cached
 from planner.storage.documents import Document
@@ -39,7 +39,10 @@ def _found(request: PlanRequest, measure: Measure) -> PlanData:
             if request.meshes is not None:
                 return chosen(request, progress, measure)
             deadline = Deadline(request.options.time_limit)
-            return best_plan(MemoryFit(prepare(request), deadline, progress), measure)
+            bargain = Bargain(request)
+            return best_plan(
+                bargain, MemoryFit(bargain.prepared(request), deadline, progress), measure
+            )
 
     def restored(saved: Document, name: str, foreign: bool = False) -> PlanData:
         plan, limit = restore(request, saved, name, foreign=foreign), request.options.memory_limit

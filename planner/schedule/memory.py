@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from planner.analysis.liveness import Storage
-from planner.graph.ir import OpKind
+from planner.graph.ir import EdgeKind, OpKind
 from planner.hardware.collectives import ALL_GATHER, PERMUTE
 from planner.schedule.instructions import Reshard, Schedule
 from planner.sharding.steps import LOCAL
@@ -131,3 +133,28 @@ def live_bytes(schedule: Schedule) -> LiveBytes:
             hoistable.append(Allocation(largest, first, index, nbytes[largest]))
     allocations = tuple(each for each in found if each.start < each.end)
     return LiveBytes(allocations, schedule.workload.constant_bytes, tuple(hoistable))
+
+
+def host_peak(schedule: Schedule, state: Mapping[int, int]) -> int:
+    """The most bytes that one device has in its host's memory.
+
+    `state` has the number of the result that takes each argument's place there.
+    """
+    graph, changes = schedule.graph, Counter[int]()
+    reused = {
+        graph.at_edge(graph.results[result])
+        for argument, result in state.items()
+        if graph.edges[graph.arguments[argument]].type.host
+    }
+    for index, compute in schedule.computes.items():
+        op, kind = graph.ops[index], graph.edge_kind(graph.ops[index])
+        is_stack = kind is EdgeKind.STACKED and graph.is_outer(op)
+        for value, buffer in zip(op.results, compute.results, strict=True):
+            readers = [graph.edge_kind(graph.ops[user]) for user, _ in graph.uses[value]]
+            is_copy = op.primitive == "device_put" and EdgeKind.STACKED not in readers
+            if graph.types[value].host and (is_copy or is_stack or kind is EdgeKind.ARGUMENT):
+                stays = kind is EdgeKind.ARGUMENT
+                end = len(graph.ops) if stays else schedule.workload.liveness.last_read[value]
+                changes[index] += schedule.nbytes(buffer) * (value not in reused)
+                changes[end + 1] -= schedule.nbytes(buffer) * (value not in reused)
+    return max(itertools.accumulate(changes[moment] for moment in sorted(changes)), default=0)

@@ -77,6 +77,6 @@ class DraftPlan:
         for argument, result in state.items():
             if request.out_shardings[result] is None:
                 outs[result] = ins[argument]
-        arguments = list(zip(request.signature.arrays, ins, strict=True))
+        arguments = list(zip(self.prepared.arguments, ins, strict=True))
         results = list(zip(self.prepared.results, outs, strict=True))
         return Boundary(request.target.own_mesh, request.paths, arguments, results, state)

@@ -6,12 +6,14 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from planner import text
+from planner.backend.optimization import MICROBATCHING, OFFLOAD, RECOMPUTATION
 from planner.errors import DoesNotFit, PlannerError
 from planner.frontend.constraints import IgnoreAnnotations, Trips
 from planner.frontend.request import EARLIER
 from planner.graph.ir import OpKind
 from planner.graph.names import Names
 from planner.searching.draft import DraftPlan
+from planner.searching.economy.guesses import Economy
 from planner.searching.fit import MemoryFit
 from planner.searching.preparation import prepare
 from planner.searching.repeats import repeated_work
@@ -19,6 +21,7 @@ from planner.searching.scores import score_advice
 from planner.transforms.variant import Variant
 
 _ANNOTATIONS = "the sharding constraints in the function"
+_ECONOMIES = (RECOMPUTATION, MICROBATCHING, OFFLOAD)
 _LISTED = 5
 _NO_LIMIT = 2**61
 _NEARLY_ALL = 0.99
@@ -58,7 +61,11 @@ def does_not_fit(fit: MemoryFit, smallest: DraftPlan, peak: int) -> DoesNotFit:
     remedies += ["donate the state"] * any(
         not request.places[n].donated for n in fit.prepared.demands.state
     )
-    remedies += ["add jax.checkpoint", "take a smaller batch"]
+    remedies += [
+        f"do not disable {name!r}" for name in _ECONOMIES if name in request.target.disabled
+    ]
+    remedies += ["add jax.checkpoint"] * (RECOMPUTATION not in request.target.optimizations)
+    remedies += ["take a smaller batch"]
     room, capacity = (
         request.options.usable_bytes or request.options.memory_limit,
         request.target.profile.memory_bytes,
@@ -156,6 +163,10 @@ def _relaxed(fit: MemoryFit, kept: Collection[str]) -> MemoryFit:
         earlier=request.earlier if EARLIER in kept else {},
     )
     variant = Variant.quickest(relaxed)._replace(hoisted=False)
+    own = fit.prepared.variant
+    if own.cuts or own.keeping or own.parked:
+        is_same = own.annotations == variant.annotations  # its numbers are those of one graph
+        variant = own if is_same else Economy(prepare(relaxed)).leanest.variant
     return MemoryFit(prepare(relaxed, variant), fit.rounds.deadline)
 
 

@@ -16,6 +16,7 @@ from planner.graph.ir import OpKind, Phase
 from planner.hardware.collectives import Collective
 from planner.lowering.executable import Executable
 from planner.schedule.instructions import Schedule
+from planner.schedule.memory import host_peak
 from planner.schedule.simulator import Timeline
 from planner.searching.notes import doubt_notes
 from planner.searching.preparation import Prepared
@@ -74,6 +75,11 @@ class PlanData:
     @property
     def peak_bytes(self) -> int:
         return self.timeline.peak_bytes
+
+    @cached_property
+    def host_bytes(self) -> int:
+        """What one device has in its host's memory at once, at most."""
+        return host_peak(self.schedule, self.boundary.state)
 
     @cached_property
     def model_flops(self) -> float:

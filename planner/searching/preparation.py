@@ -57,6 +57,11 @@ class Prepared:
         return program_notes(self.workload.program)
 
     @property
+    def arguments(self) -> list[Abstract]:
+        parked, arrays = dict(self.variant.parked), enumerate(self.request.signature.arrays)
+        return [array._replace(host=True) if n in parked else array for n, array in arrays]
+
+    @property
     def results(self) -> list[Abstract]:
         graph = self.workload.graph
         kinds = (graph.edges[edge].type for edge in graph.results)
@@ -83,15 +88,30 @@ def prices_of(request: PlanRequest, workload: Workload, costs: CostModel) -> Pri
     return Prices(costs, forbidden, combining, overlaps)
 
 
-def prepare(request: PlanRequest, variant: Variant | None = None) -> Prepared:
-    """By default the quickest variant, except that casts stay in their loops if memory is short."""
-    start, chosen, could_hoist = time.monotonic(), variant or Variant.quickest(request), False
-    graph, target, limit = chosen.rewritten(request), request.target, request.options.memory_limit
+def prepare(
+    request: PlanRequest,
+    variant: Variant | None = None,
+    graph: Graph | None = None,
+    *,
+    may_hoist: bool = False,
+) -> Prepared:
+    """By default the quickest variant as the user wrote it. `graph` is its own, if that is at hand.
+
+    With `may_hoist`, as by default, casts leave their loops unless memory is short.
+    """
+    start, could_hoist, may_hoist = time.monotonic(), False, may_hoist or variant is None
+    chosen, target, limit = (
+        variant or Variant.quickest(request),
+        request.target,
+        request.options.memory_limit,
+    )
+    chosen = chosen._replace(hoisted=target.mesh.size > 1) if may_hoist else chosen
+    graph = graph or chosen.rewritten(request)
     _check(graph, request)
     pairs = dict(state_pairs(graph, request.places, request.traced.places))
     program, chosen = chosen.program(graph)
     liveness = _liveness(request, program)
-    if variant is None and chosen.hoisted:
+    if may_hoist and chosen.hoisted:
         least = stored_peak(program.graph, liveness) / target.mesh.size
         if least > tuning.ROOM_TO_HOIST * limit:
             program, chosen = chosen._replace(hoisted=False).program(graph)

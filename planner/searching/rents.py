@@ -34,6 +34,11 @@ def with_rents(space: SearchSpace, found: DraftPlan) -> SearchSpace | None:
     return replace(space, rents=tuple(rents))
 
 
+def gathered_ahead(found: DraftPlan) -> int:
+    """The bytes at the peak that such copies take."""
+    return _gathered(found, set(_stacks(found.prepared.workload)))
+
+
 def _stacks(workload: Workload) -> dict[int, list[int]]:
     """By each array that is given to the step and scanned: the sinks that take it into loops."""
     graph, found = workload.graph, defaultdict(list)

@@ -1,25 +1,81 @@
 """Chooses the variant of a program, and the plan for it, on one mesh."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from planner import text
 from planner.searching import infeasible
 from planner.searching.draft import DraftPlan
+from planner.searching.economy.bargaining import Bargain
 from planner.searching.fit import MemoryFit
 from planner.searching.plan_data import Measure, PlanData
 from planner.searching.preparation import prepare
+from planner.transforms.interleaving import interleave
+from planner.transforms.variant import Variant
 from planner.tuning import BUDGETS
 
 
-def best_plan(fit: MemoryFit, measure: Measure) -> PlanData:
-    """The quickest plan that fits, for `fit`'s variant or a leaner one. Raises if none does."""
-    while (found := fit.within(fit.limit, measure=measure)) is None:
-        variant = fit.prepared.variant.leaner(fit.prepared.workload.graph)
-        if variant is None:
-            return _leanest(fit, measure)
+def best_plan(bargain: Bargain, fit: MemoryFit, measure: Measure) -> PlanData:
+    """The quickest plan that fits, or else an error. `fit` is the search of the bargain's guess."""
+    fit = bargain.settled(fit, fit.limit)
+    found = fit.within(fit.limit, measure=measure)
+    if fit.rejected and (other := _for_less(bargain, fit, found, measure)):
+        return other.plan
+    fits = [fit]
+    for variant in _leaner(bargain, fit) if found is None else ():
         prepared = prepare(fit.request, variant)
-        fit = MemoryFit(prepared, fit.rounds.deadline, fit.rounds.progress, tight=True)
+        fits.append(
+            fit := MemoryFit(prepared, fit.rounds.deadline, fit.rounds.progress, tight=True)
+        )
+        if found := fit.within(fit.limit, measure=measure):
+            break
+    if found is None:
+        return _leanest(_smallest(fits), measure)
     return (_loosened if fit.rejected else _hoisted)(fit, found, measure).plan
+
+
+def _for_less(
+    bargain: Bargain, fit: MemoryFit, found: DraftPlan | None, measure: Measure
+) -> DraftPlan | None:
+    """Where the compiler has wanted more than was predicted: a plan that keeps less, if that is
+    quicker than `found`, which saves the memory by its shardings."""
+    rejected = fit.rejected
+    for _ in range(BUDGETS.compiles):
+        assert rejected is not None
+        if found and found.seconds < (1 + BUDGETS.gain) * rejected.seconds:
+            break
+        share = min(fit.limit / fit.needed(rejected, measure), 1 - BUDGETS.step)
+        goal = int(rejected.peak_bytes * share)
+        if (other := bargain.settled(fit, goal)) is fit or not (draft := other.within(goal)):
+            break
+        if found and draft.seconds >= found.seconds:
+            break
+        if other.needed(draft, measure) <= fit.limit:
+            return draft
+        fit, rejected = other, draft
+    return None
+
+
+def _leaner(bargain: Bargain, fit: MemoryFit) -> Iterator[Variant]:
+    """The variants to try if nothing fits for `fit`'s, the user's own checkpoints among them."""
+    economy, own = bargain.economy, fit.prepared.variant
+    least, written = economy.leanest, economy.as_written(economy.forced)
+    variants = [own._replace(hoisted=False), least.variant]
+    if written.peak < 2 * least.peak:
+        variants.append(written.variant)
+        graph = written.variant.rewritten(fit.request)
+        variants += [written.variant._replace(interleaved=True)] * (interleave(graph) is not graph)
+    return (each for each in dict.fromkeys(variants) if each != own)
+
+
+def _smallest(fits: list[MemoryFit]) -> MemoryFit:
+    """The one whose leanest answer is. Of equals it takes the last."""
+
+    def peak(fit: MemoryFit) -> float:
+        return least.peak_bytes if (least := fit.rounds.leanest()) else math.inf
+
+    return min(reversed(fits), key=peak) if len(fits) > 1 else fits[0]
 
 
 def _leanest(fit: MemoryFit, measure: Measure) -> PlanData:

@@ -61,6 +61,7 @@ def _key(request: PlanRequest) -> str:
             sorted(request.earlier.items()),
             [described(each) for each in options.constraints],
             (options.memory_limit, options.usable_bytes, options.time_limit),
+            options.host_memory_limit,
             (target.backend.name, target.compiler.name),
             # These hold what the flags in the environment have changed.
             [repr(each) for each in (*target.optimizations.values(), *target.compile_with)],

@@ -11,7 +11,7 @@ from planner.hardware import fields
 
 FORMAT = 1
 MAX_BYTES = 256 * 2**20
-_LISTED = ("mesh_choice", "arguments", "results", "operations")
+_LISTED = ("mesh_choice", "choices", "arguments", "results", "operations")
 
 Document = dict[str, Any]
 

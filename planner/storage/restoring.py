@@ -14,7 +14,7 @@ from planner import text
 from planner.errors import DoesNotFit, PlannerError, PlannerWarning
 from planner.estimating.estimate import estimated
 from planner.frontend.boundary import Boundary
-from planner.frontend.constraints import Forbid, IgnoreAnnotations
+from planner.frontend.constraints import Forbid, IgnoreAnnotations, Microbatches
 from planner.frontend.request import PlanRequest
 from planner.frontend.signature import HOST
 from planner.graph.digest import jaxpr_digest, op_name
@@ -27,6 +27,8 @@ from planner.searching.preparation import Prepared, prepare
 from planner.storage import saving
 from planner.storage.documents import Document
 from planner.storage.script import ScriptReader, factor_counts, write_script
+from planner.transforms.microbatches.cuts import Cut
+from planner.transforms.residuals.keeping import Keeping
 from planner.transforms.variant import Variant
 
 _LISTED = 5
@@ -106,7 +108,15 @@ def _variant(saved: Document) -> Variant:
     flags = {field: saved["program"].get(field, False) for field in (*saving.FLAGS, "as_jit")}
     flags["narrow"] = saved["program"].get("narrow", True)
     trips = tuple(map(tuple, saved["program"].get("trips", ())))
-    return Variant(**flags, trips=trips, factors=factor_counts(saved["operations"]))
+    cuts, keeping, parked = (saved["program"].get(name, ()) for name in saving.CHOICES)
+    return Variant(
+        **flags,
+        trips=trips,
+        factors=factor_counts(saved["operations"]),
+        cuts=tuple(Cut(*each) for each in cuts),
+        keeping=Keeping(*map(tuple, keeping)) if keeping else None,
+        parked=tuple(map(tuple, parked)),
+    )
 
 
 def _prepared(request: PlanRequest, saved: Document, name: str) -> Prepared:
@@ -114,10 +124,11 @@ def _prepared(request: PlanRequest, saved: Document, name: str) -> Prepared:
     request = request.on(dict(saved["mesh"]))
     check_mesh(request.target.mesh, saved, name)
     request = _as_saved(request, saved)
-    prepared = prepare(request, _variant(saved))
-    count = len(request.places)
-    given = [saving.array_name(array) for array in request.signature.arrays]
+    variant, count = _variant(saved), len(request.places)
+    parked, arrays = dict(variant.parked), enumerate(request.signature.arrays)
+    given = [saving.array_name(x._replace(host=x.host or n in parked)) for n, x in arrays]
     _check_arrays(name, "arguments", request.paths[:count], given, saved["arguments"])
+    prepared = prepare(request, variant)
     made = [saving.array_name(array._replace(host=False)) for array in prepared.results]
     rows = [row | {"type": row["type"].removesuffix(" on the host")} for row in saved["results"]]
     _check_arrays(name, "results", request.paths[count:], made, rows)
@@ -129,7 +140,7 @@ def _boundary(prepared: Prepared, saved: Document) -> Boundary:
     request, ins, outs = prepared.request, saved["arguments"], saved["results"]
     numbers = {row["path"]: number for number, row in enumerate(outs)}
     state = {n: numbers[row["replaced_by"]] for n, row in enumerate(ins) if "replaced_by" in row}
-    arguments = list(zip(request.signature.arrays, map(_spec, ins), strict=True))
+    arguments = list(zip(prepared.arguments, map(_spec, ins), strict=True))
     results = [
         (array._replace(host=row["type"].endswith(" on the host")), _spec(row))
         for array, row in zip(prepared.results, outs, strict=True)
@@ -216,7 +227,7 @@ def _check_program(prepared: Prepared, saved: Document, name: str) -> None:
         return
     if jaxpr_digest(prepared.request.traced.jaxpr) == theirs["traced"]:
         raise Outdated(f"{name} was saved with other rules, or by another version of the planner.")
-    flops = saving.products(program)
+    flops = saving.products(program, prepared.variant)
     if jax.__version__ != theirs["jax"] and math.isclose(
         flops, theirs["products"], rel_tol=_SAME_WORK
     ):
@@ -270,6 +281,12 @@ def _check_demands(prepared: Prepared, plan: PlanData, name: str) -> None:
             raise PlannerError(
                 f"{name} uses {both[0]}, against {each!r}. Drop that, or search again."
             )
+    counts = [each for each in options.constraints if isinstance(each, Microbatches)]
+    if counts and counts[-1].count != plan.variant.microbatches:
+        raise PlannerError(
+            f"{name} runs its batch in {plan.variant.microbatches} parts, against {counts[-1]!r}. "
+            "Drop that, or search again."
+        )
     # Under a default limit it opens, and the compiler has its say if there are devices.
     limit = request.target.profile.memory_bytes if options.usable_bytes else options.memory_limit
     if plan.peak_bytes > limit:

@@ -1,5 +1,6 @@
 """The ways to turn one traced function into a `Program`."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from planner.analysis.program import Program
@@ -14,8 +15,13 @@ from planner.transforms.fixed_windows import fix_windows
 from planner.transforms.ghost_cells import drop_ghost_cells
 from planner.transforms.interleaving import interleave
 from planner.transforms.loops import stated_trips
+from planner.transforms.microbatches.cuts import Cut, Cutter
 from planner.transforms.padded_convolutions import fold_pads
+from planner.transforms.parking import park
 from planner.transforms.partial_sums import build_program
+from planner.transforms.residuals.keeping import Keeping, with_keeping
+from planner.transforms.residuals.pair import PassPair
+from planner.transforms.residuals.passes import find_pairs
 from planner.transforms.rolls import join_rolls
 from planner.transforms.scatters import fold_scatters
 from planner.transforms.sliced_products import trim_products
@@ -43,6 +49,12 @@ class Variant(NamedTuple):
     """A saved plan's `factor_counts`, which say which of its operations are unreduced."""
     as_jit: bool = False
     """Whether it has only the rewrites that XLA makes too, as an estimate does."""
+    cuts: tuple[Cut, ...] = ()
+    """What runs in parts. Each is for the graph that those before it give."""
+    keeping: Keeping | None = None
+    """What backward passes keep. Without it, the user's checkpoints stand as they were written."""
+    parked: tuple[tuple[int, int], ...] = ()
+    """The numbers of the arguments that stay on the host, each with that of its result."""
 
     @classmethod
     def of_jit(cls, request: PlanRequest) -> "Variant":
@@ -59,16 +71,39 @@ class Variant(NamedTuple):
         trips = stated_trips(request.graph(options.annotations), options.constraints)
         return cls(options.annotations, hoisted, deferred, trips=trips)
 
-    def leaner(self, graph: Graph) -> "Variant | None":
-        """The next one to try, if no plan fits for `graph`, which is this one's."""
-        if self.hoisted:
-            return self._replace(hoisted=False)
-        if self.interleaved or interleave(graph) is graph:
-            return None
-        return self._replace(interleaved=True)
+    @property
+    def microbatches(self) -> int:
+        return next((cut.count for cut in self.cuts if not cut.is_loss), 1)
 
     def rewritten(self, request: PlanRequest) -> Graph:
         """The request's graph after the transforms that come before `program`'s."""
+        graph = self.cutter(request).graph
+        if self.keeping:
+            graph, _ = with_keeping(graph, self.pairs(request), self.keeping)
+        graph = park(graph, dict(self.parked)) if self.parked else graph
+        return interleave(graph) if self.interleaved else graph
+
+    def cutter(self, request: PlanRequest) -> Cutter:
+        """For the graph after this variant's `cuts`."""
+
+        def make() -> Cutter:
+            if not self.cuts:
+                return Cutter(self._respelled(request))
+            before = self._replace(cuts=self.cuts[:-1]).cutter(request)
+            return Cutter(before.applied(self.cuts[-1]))
+
+        return request.derived((Cutter, *self._key(request)), make)
+
+    def pairs(self, request: PlanRequest) -> list[PassPair]:
+        """Those of that graph."""
+        graph = self.cutter(request).graph
+        return request.derived((PassPair, *self._key(request)), lambda: find_pairs(graph))
+
+    def _key(self, request: PlanRequest) -> tuple[Hashable, ...]:
+        devices = request.target.mesh.size
+        return self.annotations, self.narrow, self.trips, self.as_jit, self.cuts, devices
+
+    def _respelled(self, request: PlanRequest) -> Graph:
         graph, devices = request.graph(self.annotations, self.narrow), request.target.mesh.size
         graph = with_stated_trips(graph, self.trips)
         if self.as_jit:
@@ -78,7 +113,7 @@ class Variant(NamedTuple):
             for widen in _WIDENINGS:
                 graph = widen(graph)
             graph = stage_ffts(graph, devices)
-        return interleave(graph) if self.interleaved else graph
+        return graph
 
     def program(self, graph: Graph) -> "tuple[Program, Variant]":
         """For a `rewritten` graph. The variant comes back without `hoisted` if no cast moved."""

@@ -35,8 +35,11 @@ def chosen(request: PlanRequest, progress: Progress, measure: Measure) -> PlanDa
 
 
 def _chosen(trials: Trials, measure: Measure) -> PlanData:
-    for shape in trials.meshes.shapes:
-        trials.search(shape)
+    while True:
+        for shape in trials.meshes.shapes:
+            trials.search(shape)
+        if not trials.retreat():
+            break
     quick = slow_link.time_without(trials)
     _add_axes(trials)
     winner, plan = _finish(trials, measure)
@@ -77,7 +80,7 @@ def _finish(trials: Trials, measure: Measure) -> tuple[Trial, PlanData]:
         if count and trials.expired():
             break
         try:
-            plan = best_plan(trials.own_fit(trial.shape), measure)
+            plan = best_plan(*trials.own_fit(trial.shape), measure)
         except DoesNotFit as refusal:
             refusals.append(refusal)
             trials.record(trial.shape, Verdict.TOO_LARGE)

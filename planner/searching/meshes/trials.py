@@ -1,13 +1,16 @@
 """Searches one request on mesh after mesh, against one deadline."""
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from planner.errors import PlannerError
 from planner.frontend.request import PlanRequest
+from planner.frontend.tracing import Traced
 from planner.progress import Progress
 from planner.searching.deadline import Deadline
+from planner.searching.economy.bargaining import Bargain
 from planner.searching.fit import MemoryFit
 from planner.searching.meshes.verdicts import Trial, Verdict
 from planner.searching.preparation import prepare
@@ -35,6 +38,7 @@ class Trials:
         self._errors: list[Exception] = []
         self._timed_out = False
         self._shared: dict[Variant | None, MemoryFit] = {}
+        self._bargains: dict[Traced | None, Bargain] = {}
         self._reserve = 0.0
         """The seconds that the winner's own search will take to build."""
 
@@ -112,14 +116,15 @@ class Trials:
                 best, least = trial, need
         return best
 
-    def own_fit(self, shape: Shape) -> MemoryFit:
+    def own_fit(self, shape: Shape) -> tuple[Bargain, MemoryFit]:
         """For the function as it traces under this very mesh, with what has been found for it."""
         leader, known = self.leaders.get(len(shape), (None, None))
         if self.one_trace:
             self._check_trace(shape)
         request = self._traced(shape)
+        bargain = copy.copy(self._bargain(request))
         if leader is None or known is None or leader.shape != shape:
-            fit = MemoryFit(prepare(request), self.deadline, self.progress)
+            fit = MemoryFit(bargain.prepared(request), self.deadline, self.progress)
         elif known.request.traced is request.traced:
             fit = known
         else:
@@ -129,7 +134,7 @@ class Trials:
             fit.adopt(known)
         fit.rounds.deadline = self.deadline
         fit.rounds.timed_out |= self._timed_out
-        return fit
+        return bargain, fit
 
     def moved(self, fit: MemoryFit, request: PlanRequest) -> MemoryFit:
         """A new search of the same program, on the mesh and the hardware of `request`."""
@@ -168,11 +173,26 @@ class Trials:
 
     def _fit(self, request: PlanRequest, variant: Variant | None) -> MemoryFit:
         if (fit := self._shared.get(variant)) is None:
-            fit = MemoryFit(prepare(request, variant), self.deadline)
+            bargain = self._bargain(request)
+            prepared = prepare(request, variant) if variant else bargain.prepared(request)
+            fit = MemoryFit(prepared, self.deadline)
             self._reserve = max(self._reserve, fit.build_seconds)
             if self.one_trace:
                 self._shared[variant] = fit
         return self.moved(fit, request)
+
+    def _bargain(self, request: PlanRequest) -> Bargain:
+        """What to keep in memory is guessed once for each trace."""
+        if (key := None if self.one_trace else request.traced) not in self._bargains:
+            self._bargains[key] = Bargain(request)
+        return self._bargains[key]
+
+    def retreat(self) -> bool:
+        """If no shape has a plan: has them all keep less from now on. False if they cannot."""
+        if self.times() or self.expired():
+            return False
+        self._shared.clear()
+        return sum(bargain.retreat() for bargain in self._bargains.values()) > 0
 
     def _borrowed(self, shape: Shape) -> PlanRequest:
         return replace(self.request, target=self.meshes.target(axes_of(shape)), meshes=None)
