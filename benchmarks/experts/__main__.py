@@ -15,6 +15,7 @@ import jax
 from benchmarks.experts import grid, report
 from benchmarks.experts.cells import Cell, Contest
 from benchmarks.experts.store import Store
+from benchmarks.models.case import AS_WRITTEN
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -27,6 +28,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--limits", nargs="+", choices=grid.LIMITS, default=grid.LIMITS)
     add("--full", action="store_true", help="both batches on each TPU cluster, not one")
     add("--hand-only", action="store_true", help="leave the planner out")
+    add("--shardings-only", action="store_true", help="keep checkpoints and batches as written")
     add("--details", action="store_true", help="print compute and each kind of collective")
     add("--no-traffic", action="store_true", help="price FLOPs and collectives alone")
     add("--slow-compile", action="store_true", help="omit the options that shorten compiles")
@@ -62,6 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             {} if given.slow_compile else grid.quick_options(model, hardware),
             store,
             traffic=not given.no_traffic,
+            disable=AS_WRITTEN * given.shardings_only,
         )
         for rule in given.limits:
             cells.append(contest.cell(rule, search=not given.hand_only))

@@ -85,6 +85,8 @@ class Contest:
     compiler_options: dict[str, Any]
     store: Store
     traffic: bool = True
+    disable: tuple[str, ...] = ()
+    """For the search."""
 
     @cached_property
     def target(self) -> Target:
@@ -136,6 +138,7 @@ class Contest:
             self.where,
             donate_argnums=self.case.donate_argnums,
             memory_limit=limit,
+            disable=self.disable,
             time_limit=600,  # so that a busy machine finds the same plans
             compiler_options=self.compiler_options,
         )

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import jax
 
 PyTree: TypeAlias = Any
+AS_WRITTEN = ("recomputation", "microbatching", "offload")
+"""With these disabled, a search chooses only shardings."""
 
 
 @dataclass(frozen=True)

@@ -13,27 +13,32 @@ import planner
 from benchmarks.recipes.grid import described
 from benchmarks.runs.pricing import USABLE, price
 from benchmarks.runs.rows import Run
-from benchmarks.runs.training import training_step
+from benchmarks.runs.training import bare_step
 
 MEAN = 1.08
-_PROBLEM = ("model", "hardware", "devices", "slices", "network", "global_batch_seqs", "seq_len_tokens")
-_TUNING = "dp fsdp tp cp ep zero_stage sequence_parallel accumulation_steps remat offload"
+_PROBLEM = (
+    "model",
+    "hardware",
+    "devices",
+    "slices",
+    "network",
+    "global_batch_seqs",
+    "seq_len_tokens",
+)
 
 
 def recipes_in(runs: Sequence[Run]) -> list[Run]:
     """The dense JAX runs, and of several for one problem the one that was timed as quickest."""
     found: dict[tuple[str, ...], Run] = {}
-    for run in sorted(runs, key=lambda each: each["step_seconds"] and each.seconds or 0):
-        is_recipe = run["jax"] == "1" and run["framework"] != "alpa" and run.is_fitted_to
-        if is_recipe and run.is_rebuilt and run.family == "dense":
+    ours = (run for run in runs if run["jax"] == "1" and run["framework"] != "alpa")
+    for run in sorted(ours, key=lambda each: each.seconds):
+        if run.is_fitted_to and run.is_rebuilt and run.family == "dense":
             found.setdefault(tuple(run[column] for column in _PROBLEM), run)
     return [run for run in runs if run in found.values()]
 
 
 def planned(run: Run) -> planner.Plan:
-    notes = run["notes"].replace("num_vocab_tiling", "")
-    bare = Run({**run.cells, **dict.fromkeys(_TUNING.split(), ""), "notes": notes})
-    step = training_step(bare, None, "none")
+    step = bare_step(run)
     limit = int(USABLE * run.profile.memory_bytes)
     options = {"donate_argnums": 0, "memory_limit": limit, "disable": run.disabled}
     return planner.search(step.function, run.hardware(), **options).plan(*step.arguments)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from benchmarks.models.case import PyTree
 from benchmarks.models.hints import Rules, following, hint
@@ -84,7 +84,7 @@ def _policy(run: Run, remat: str) -> Any:
     )
 
 
-def _loss(layers: Layers, remat: str, params: PyTree, tokens: jax.Array) -> jax.Array:
+def _loss(layers: Layers, remat: str, tiles: int, params: PyTree, tokens: jax.Array) -> jax.Array:
     run, windows = layers.run, layers.architecture.unstated.windows
     table = params["embed"].astype(jnp.float16 if run["dtype"] == "fp16" else jnp.bfloat16)
     x = hint(hint(table, "vocab _")[tokens], RESIDUAL)
@@ -110,7 +110,7 @@ def _loss(layers: Layers, remat: str, params: PyTree, tokens: jax.Array) -> jax.
         picked = jax.nn.one_hot(targets, logits.shape[-1]) * logits
         return (jax.nn.logsumexp(logits, -1) - picked.sum(-1)).sum()
 
-    if (tiles := run.loss_tiles) > 1:
+    if tiles > 1:
         kernel = hint(kernel, "_ vocab")
         parts = [
             jnp.moveaxis(a.reshape(len(a), -1, tiles, *a.shape[2:]), 2, 0) for a in (x, tokens)
@@ -121,17 +121,43 @@ def _loss(layers: Layers, remat: str, params: PyTree, tokens: jax.Array) -> jax.
     return total / tokens.size
 
 
-def abstract_weights(architecture: Architecture, rules: Rules, dtype: Any) -> PyTree:
+def abstract_weights(architecture: Architecture, rules: Rules | None, dtype: Any) -> PyTree:
     def abstract(weights: dict[str, Weight], *lead: int) -> PyTree:
         return {
             name: jax.ShapeDtypeStruct(
-                (*lead, *shape), dtype, sharding=rules.sharding((*lead, *shape), names)
+                (*lead, *shape), dtype, sharding=rules and rules.sharding((*lead, *shape), names)
             )
             for name, (shape, names) in weights.items()
         }
 
     stacks = [[abstract(each, trips) for each in block] for trips, block in architecture.stacks()]
     return abstract(architecture.embeddings()) | {"stacks": stacks}
+
+
+def _updated(state: PyTree, grads: PyTree) -> PyTree:
+    weights, mu, nu = state
+    grads = jax.tree.map(lambda g, w: g.astype(w.dtype), grads, weights)
+    grads = optax.clip_by_global_norm(1.0).update(grads, optax.EmptyState())[0]
+    mu = jax.tree.map(lambda m, g: (0.9 * m + 0.1 * g).astype(m.dtype), mu, grads)
+    nu = jax.tree.map(lambda v, g: 0.95 * v + 0.05 * g * g, nu, grads)
+    weights = jax.tree.map(lambda w, m, v: 0.99 * w - m / (v**0.5 + 1e-8), weights, mu, nu)
+    return weights, mu, nu
+
+
+def bare_step(run: Run) -> Step:
+    """A dense run's model and optimizer, with no sharding, checkpoint, accumulation or tiling."""
+    architecture, dtype = Architecture(run), run.noted("weight_dtype") or "float32"
+    params = abstract_weights(architecture, None, dtype)
+    first = jax.tree.map(lambda x: x.update(dtype=run.noted("mu_dtype") or dtype), params)
+    layers = Layers(architecture, Rules(AbstractMesh((), ()), {}))
+
+    def step(state: PyTree, tokens: jax.Array) -> PyTree:
+        return _updated(
+            state, jax.grad(functools.partial(_loss, layers, "none", 1))(state[0], tokens)
+        )
+
+    batch = run.count("global_batch_seqs"), run.count("seq_len_tokens")
+    return Step(step, ((params, first, params), jax.ShapeDtypeStruct(batch, "int32")))
 
 
 def training_step(run: Run, mesh: Mesh, remat: str) -> Step:
@@ -155,14 +181,13 @@ def training_step(run: Run, mesh: Mesh, remat: str) -> Step:
         def add(total: PyTree, tokens: jax.Array) -> tuple[PyTree, None]:
             return jax.tree.map(jnp.add, total, one(weights, tokens)), None
 
-        one = jax.grad(functools.partial(_loss, layers, remat))
+        one = jax.grad(functools.partial(_loss, layers, remat, run.loss_tiles))
         if trips == 1:
             return one(weights, tokens[0])
         return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, weights), tokens)[0]
 
     def step(state: PyTree, tokens: jax.Array) -> PyTree:
-        weights, mu, nu = state
-        used = weights
+        used = weights = state[0]
         if stored is not params or run["jax"] != "1":
             used = laid_out(jax.tree.map(lambda x: x.astype(jnp.bfloat16), weights), params)
         with following(rules):
@@ -171,12 +196,7 @@ def training_step(run: Run, mesh: Mesh, remat: str) -> Step:
                 grads = jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), each)
             else:
                 grads = gradient(used, tokens[0])
-        grads = jax.tree.map(lambda x: x.astype(dtype), laid_out(grads, stored))
-        grads = optax.clip_by_global_norm(1.0).update(grads, optax.EmptyState())[0]
-        mu = jax.tree.map(lambda m, g: (0.9 * m + 0.1 * g).astype(m.dtype), mu, grads)
-        nu = jax.tree.map(lambda v, g: 0.95 * v + 0.05 * g * g, nu, grads)
-        weights = jax.tree.map(lambda w, m, v: 0.99 * w - m / (v**0.5 + 1e-8), weights, mu, nu)
-        return laid_out((weights, mu, nu), (stored, first, stored))
+        return laid_out(_updated(state, laid_out(grads, stored)), (stored, first, stored))
 
     batch = run.count("global_batch_seqs") // replicas // trips, run.count("seq_len_tokens")
     spec = PartitionSpec(

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from planner.graph.ir import Op
-from planner.transforms.residuals.segments import own_cuts, segmented
 from planner.searching.economy.choices import CARRY, STATE, Choice, Fate
 from planner.searching.plan_data import PlanData
+from planner.transforms.residuals.segments import own_cuts, segmented
 
 _POLICIES = "jax.checkpoint_policies"
 _SAVES: dict[str, Callable[[Op], bool]] = {

@@ -1,5 +1,6 @@
 """A schedule that a search has found, and how it becomes a plan if it is kept."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +13,7 @@ from planner.frontend.boundary import Boundary
 from planner.frontend.request import Given
 from planner.schedule.finishing import finish
 from planner.schedule.instructions import Guards, Schedule
+from planner.schedule.memory import host_peak
 from planner.schedule.simulator import Simulator, Timeline
 from planner.searching.plan_data import PlanData
 from planner.searching.preparation import Prepared
@@ -37,6 +39,17 @@ class DraftPlan:
     @property
     def peak_bytes(self) -> int:
         return self.timeline.peak_bytes
+
+    @property
+    def host_share(self) -> float:
+        """What it offloads, over the most that it may."""
+        variant, graph = self.prepared.variant, self.schedule.graph
+        if not (variant.parked or (variant.keeping and variant.keeping.offloaded)):
+            return 0.0
+        given = zip(graph.arguments, self.prepared.request.signature.arrays, strict=True)
+        theirs = sum(self.schedule.nbytes(self.schedule.at_edge(e)) for e, x in given if x.host)
+        ours = host_peak(self.schedule, self.prepared.pairs) - theirs
+        return ours / (self.prepared.request.options.host_memory_limit or math.inf)
 
     @cached_property
     def plan(self) -> PlanData:

@@ -53,6 +53,8 @@ class MemoryFit:
         self.build_seconds = prepared.seconds + time.monotonic() - start
         self.rejected: DraftPlan | None = None
         """The last draft that the compiler found too large."""
+        self.host_share = 0.0
+        """That of a draft which was passed over, since it offloads more than it may."""
         self._solved: dict[int, tuple[Answer, int]] = {}
         """By the peak that was aimed at: the answer, and the limit that its ILP had."""
         self._needed: dict[DraftPlan, int] = {}
@@ -91,6 +93,9 @@ class MemoryFit:
             else:
                 if goal not in self._solved:
                     answer, allowed, found = self._uncramped(answer, allowed, found, goal)
+                if found.host_share > 1:
+                    self.host_share = found.host_share
+                    break
                 self._solved[goal] = answer, allowed
                 if measure is None:
                     return found
@@ -108,7 +113,8 @@ class MemoryFit:
             return None
         answers = self.rounds.quickest(leanest.peak_bytes, leanest), leanest
         drafts = (self._simulated(each, 0) for each in answers if each)
-        return replace(min(drafts, key=lambda each: each.peak_bytes), lean=True)
+        best = min(drafts, key=lambda each: (each.host_share > 1, each.peak_bytes))
+        return replace(best, lean=True)
 
     def needed(self, draft: DraftPlan, measure: Measure) -> int:
         """The compiler's peak, or else the predicted one.

@@ -62,7 +62,7 @@ def _leaner(bargain: Bargain, fit: MemoryFit) -> Iterator[Variant]:
     economy, own = bargain.economy, fit.prepared.variant
     least, written = economy.leanest, economy.as_written(economy.forced)
     variants = [own._replace(hoisted=False), least.variant]
-    if written.peak < 2 * least.peak:
+    if written.peak < 2 * least.peak or fit.host_share:
         variants.append(written.variant)
         graph = written.variant.rewritten(fit.request)
         variants += [written.variant._replace(interleaved=True)] * (interleave(graph) is not graph)
@@ -73,7 +73,8 @@ def _smallest(fits: list[MemoryFit]) -> MemoryFit:
     """The one whose leanest answer is. Of equals it takes the last."""
 
     def peak(fit: MemoryFit) -> float:
-        return least.peak_bytes if (least := fit.rounds.leanest()) else math.inf
+        least = fit.rounds.leanest()
+        return least.peak_bytes if least and not fit.host_share else math.inf
 
     return min(reversed(fits), key=peak) if len(fits) > 1 else fits[0]
 
@@ -83,11 +84,11 @@ def _leanest(fit: MemoryFit, measure: Measure) -> PlanData:
     if (found := fit.smallest()) is None:
         raise infeasible.impossible(fit)
     limit, usable, needed = fit.limit, fit.request.options.usable_bytes, fit.needed(found, measure)
-    if limit < needed <= usable:
+    if limit < needed <= usable and found.host_share <= 1:
         # Nothing leaves a margin for our own error. The very last bytes can cost much time.
         goal = min(int(found.peak_bytes * (1 + BUDGETS.step)), usable)
         return _quicker(fit, found, goal, measure, lean=True, limit=usable).plan
-    if needed > limit:
+    if needed > limit or found.host_share > 1:
         raise infeasible.does_not_fit(fit, found, needed)
     if found.peak_bytes <= limit:
         return _loosened(fit, found, measure).plan

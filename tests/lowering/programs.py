@@ -99,11 +99,11 @@ OPERATIONS = [
 ]
 
 
-def random_program(seed, length=5):
+def random_program(seed, length=5, differentiated=False):
     """A function and its arguments."""
     setup = random.Random(seed)
     shape = [setup.choice(SIZES) for _ in range(setup.choice((2, 3)))]
-    differentiated = setup.random() < 0.6
+    differentiated |= setup.random() < 0.6
 
     def forward(x, w):
         rng = random.Random(seed)

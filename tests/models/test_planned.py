@@ -14,6 +14,7 @@ from flax import nnx
 import planner
 from benchmarks.models import MODELS, nnx_transformer, unet
 from tests.helpers import EAGER, assert_same, is_split, mesh_of, to_numpy
+from tests.transforms.running import forcing
 
 slow = pytest.mark.slow
 
@@ -70,6 +71,36 @@ def test_three_steps_match_one_device(name, changes, shape, tolerance):
     plan = step.plan(state, *rest)
     assert any(map(is_split, jax.tree.leaves(plan.in_shardings)))
     assert "no rule" not in str(plan)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("mlp", {"microbatches": 2}),
+        ("llama", {"dtype": "float32", "checkpoint": False}),
+        ("llama", {"dtype": "float32", "scan": False}),
+        ("moe", {"scan": True, "checkpoint": True}),
+        ("moe", {"dropless": True}),
+        *((name, {}) for name in ("nnx_transformer", "resnet", "unet", "decode", "recommender")),
+    ],
+)
+def test_two_steps_under_forced_choices(name, changes, quick_compiles):
+    """Microbatches, chunks of the loss, and values that are kept or offloaded at random."""
+    module = MODELS[name]
+    case = module.build(dataclasses.replace(module.Config(), **changes))
+    (state, *rest), reference = case.args, jax.jit(case.step)
+    expected = start = state
+    step = planner.search(
+        case.step, mesh_of(2), profile=EAGER, constraints=[planner.Microbatches(2)]
+    )
+    with forcing(0, offloaded=0.1):
+        assert step.plan(*case.args).microbatches == 2
+    for _ in range(2):
+        state, metrics = jax.block_until_ready(step(state, *rest))
+        expected, wanted = reference(expected, *rest)
+        assert_same(metrics, wanted, 2e-3)
+    assert_same_training(state, expected, start, 2e-2)
 
 
 @slow

@@ -69,7 +69,7 @@ def test_maxtext(model, tmp_path):
 
     expected = metrics("jit", "PjitFunction")
     assert len(expected) == STEPS and expected[-1, 0] < 0.99 * expected[0, 0]
-    for how in ("search", "free"):
+    for how in ("search", "free", "forced"):
         np.testing.assert_allclose(metrics(how, "Planned"), expected, rtol=1e-3, err_msg=how)
 
 

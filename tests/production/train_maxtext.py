@@ -3,6 +3,7 @@
 HOW is a key of `STAND_INS`, which says what takes the place of `jax.jit` for the training step.
 """
 
+import contextlib
 import sys
 from pathlib import Path
 from unittest import mock
@@ -11,6 +12,7 @@ import jax
 
 import planner
 from tests.production.offline import loopback_only
+from tests.transforms.running import forcing
 
 
 def free(fn, *, in_shardings, out_shardings, **options):
@@ -20,7 +22,12 @@ def free(fn, *, in_shardings, out_shardings, **options):
     return planner.search(fn, in_shardings=(None, data), constraints=constraints, **options)
 
 
-STAND_INS = {"jit": jax.jit, "search": planner.search, "free": free}
+def forced(fn, **options):
+    """In microbatches and chunks of the loss, and under a random policy."""
+    return planner.search(fn, constraints=[planner.Microbatches(2)], **options)
+
+
+STAND_INS = {"jit": jax.jit, "search": planner.search, "free": free, "forced": forced}
 
 
 class JaxWith:
@@ -51,5 +58,5 @@ def main(how, *settings):
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
-    with loopback_only():
+    with loopback_only(), forcing(0) if sys.argv[1] == "forced" else contextlib.nullcontext():
         main(*sys.argv[1:])

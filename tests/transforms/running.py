@@ -1,12 +1,17 @@
 """Runs a function under a variant of one's own choosing, where a search would choose."""
 
+import contextlib
 import math
+from collections import Counter
+from unittest import mock
 
 import jax
+import numpy as np
 
 import planner
 from planner.api.planning import Plans
 from planner.searching.deadline import Deadline
+from planner.searching.economy.guesses import Economy, Guess
 from planner.searching.fit import MemoryFit
 from planner.searching.preparation import prepare
 from planner.transforms.residuals.keeping import Keeping
@@ -39,3 +44,25 @@ def plan_of(request, variant=None):
 
 def run(plan, args):
     return plan.executable.run(jax.device_put(jax.tree.leaves(args), plan.boundary.in_shardings))
+
+
+def flops_by_phase(plan):
+    graph, found = plan.schedule.graph, Counter()
+    for op, rule in zip(graph.ops, plan.schedule.workload.program.rules, strict=True):
+        found[op.phase.name.lower()] += rule.flops * graph.runs[op.scope]
+    return found
+
+
+@contextlib.contextmanager
+def forcing(seed, *, kept=0.3, offloaded=0.0):
+    """Has searches take a random policy, with the loss in chunks."""
+
+    def guesses(economy, goal):
+        request, variant = economy.request, economy.plain._replace(cuts=economy.forced)
+        if loss := variant.cutter(request).loss(economy.devices):
+            variant = variant._replace(cuts=(*variant.cuts, loss))
+        rng = np.random.default_rng(seed)
+        return [Guess(random_keeping(request, variant, rng, kept, offloaded), 0.0, 0.0)]
+
+    with mock.patch.object(Economy, "guesses", guesses):
+        yield

@@ -64,10 +64,18 @@ class Bargain:
         if found is None and fit.prepared.variant.hoisted:
             fit = self._search(fit, prepare(fit.request, self.guess.variant))
             found = fit.within(limit)
-        while found is None and self.guess.variant != self.economy.leanest.variant:
-            if (least := fit.rounds.leanest()) is None:
+        while found is None and (fit.host_share or self.guess != self.economy.leanest):
+            if fit.host_share:
+                self.economy.host = self.economy.host // (2 * fit.host_share)
+                self.guess = (
+                    next(iter(self.economy.guesses(self.goal)), None) or self.economy.leanest
+                )
+            elif (least := fit.rounds.leanest()) is None:
                 return fit  # the user's demands allow no plan, in whatever memory
-            self.retreat(least.peak_bytes - limit, at_once=fit.rounds.deadline.left() < 3 * seconds)
+            elif not self.retreat(
+                least.peak_bytes - limit, at_once=fit.rounds.deadline.left() < 3 * seconds
+            ):
+                break
             tried.add(self.guess.variant)
             fit = self._search(fit, prepare(fit.request, self.guess.variant))
             found = fit.within(limit)

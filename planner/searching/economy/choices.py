@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from planner.graph.names import Names
 from collections import defaultdict
 from collections.abc import Iterator
 from enum import StrEnum
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from planner import text
 from planner.graph import sources
 from planner.graph.ir import EdgeKind, Op, OpKind, Phase
+from planner.graph.names import Names
 from planner.searching.plan_data import PlanData
 from planner.transforms.residuals.segments import own_cuts, segment_of, segmented
 
@@ -112,7 +112,12 @@ class _ChoiceReader:
             ours = {number for number, value in pair.keepable.items() if value in held}
             recipes, leaves = own.closure(own.needed, ours.__contains__)
             if not pair.is_scanned:  # most of what a forward pass leaves is not open to choice
-                again = {segment_of(pair, cuts, n) for each in recipes for n in each.makes if n in pair.twins}
+                again = {
+                    segment_of(pair, cuts, n)
+                    for each in recipes
+                    for n in each.makes
+                    if n in pair.twins
+                }
                 leaves = [n for n in leaves if n in ours or segment_of(pair, cuts, n) in again]
             for value in (pair.keepable[n] for n in leaves if n in pair.keepable):
                 trips = graph.scopes[pair.forward].trips if pair.is_scanned else 1

@@ -167,7 +167,10 @@ class _Units:
             if op.primitive == "scatter-add" and TERM in made:
                 wanted[0] = TERM
         elif op.edge >= 0:
-            if TERM in given and self.graph.edge_kind(op) is not EdgeKind.CONTROL:
+            kind, inner, _ = self.graph.edges[op.edge]
+            if kind is EdgeKind.CONTROL and inner.shape:
+                return False  # a loop under `vmap`, whose predicate lines up with all its carries
+            if TERM in given and kind is not EdgeKind.CONTROL:
                 terms.add(op.edge)
             if op.edge in terms:
                 wanted, made = [TERM] * len(wanted), [TERM] * len(made)
