@@ -100,7 +100,9 @@ class Workload:
             sent_as = kind.cast(self.costs.matmul_dtype(kind.dtype))
         windows = self.slack.windows
         window = windows.get((value, users[0]))
-        if (product := self.slack.products.get((value, users[0]), 0.0)) > 2 * (window or 0):
+        product = self.slack.products.get((value, users[0]), 0.0)
+        is_operand = bool(self.program.rules[users[0]].flops)
+        if product and (window is None or (is_operand and product > 2 * window)):
             return TransferPricing(product, sent_as=sent_as, in_matmul=True)
         if window is None:
             return TransferPricing(sent_as=sent_as, share=1 / self.slack.together.get(value, 1))

@@ -37,7 +37,7 @@ def mentions(eqn: JaxprEqn, names: Sequence[str]) -> bool:
 
 def value_numbers(graph: Graph) -> list[int]:
     """By value. Equal numbers are reliable. Unequal ones only mean that nothing is known."""
-    table, numbers = _Table(), [-1] * len(graph.types)
+    table, numbers = _NumberTable(), [-1] * len(graph.types)
     for value, content in graph.constants.items():
         numbers[value] = table.constant(content, graph.types[value].dtype)
     stacked: dict[tuple[int, int], int] = {}
@@ -67,7 +67,7 @@ def value_numbers(graph: Graph) -> list[int]:
     return numbers
 
 
-class _Table:
+class _NumberTable:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         self._bodies: dict[int, tuple[int, Any]] = {}

@@ -17,6 +17,7 @@ from planner.hardware import figures
 from planner.hardware.profile import Profile
 from planner.profiling import journal, text
 from planner.profiling.fitting import check_base
+from planner.profiling.host import host_figures
 from planner.profiling.journal import Journal
 from planner.target import lookup
 
@@ -48,7 +49,8 @@ def base_for(devices: Sequence[Any], given: Profile | None) -> Profile:
     read = {name: value for name, value in now.items() if value != recorded[name]}
     if memory := usable_memory(devices):
         read["memory_bytes"] = memory
-    base = figures.as_read(base, read)
+    host = host_figures(devices) if platform != "cpu" else {}
+    base = figures.as_read(base, read | host)
     return dataclasses.replace(
         base,
         backend=base.backend or backend.name,

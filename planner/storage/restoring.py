@@ -27,7 +27,7 @@ from planner.searching.preparation import Prepared, prepare
 from planner.storage import saving
 from planner.storage.documents import Document
 from planner.storage.script import ScriptReader, factor_counts, write_script
-from planner.transforms.microbatches.cuts import Cut
+from planner.transforms.microbatches.cuts import TimeCut
 from planner.transforms.residuals.keeping import Keeping
 from planner.transforms.variant import Variant
 
@@ -113,7 +113,7 @@ def _variant(saved: Document) -> Variant:
         **flags,
         trips=trips,
         factors=factor_counts(saved["operations"]),
-        cuts=tuple(Cut(*each) for each in cuts),
+        cuts=tuple(TimeCut(*each) for each in cuts),
         keeping=Keeping(*map(tuple, keeping)) if keeping else None,
         parked=tuple(map(tuple, parked)),
     )

@@ -15,7 +15,7 @@ from planner.transforms.fixed_windows import fix_windows
 from planner.transforms.ghost_cells import drop_ghost_cells
 from planner.transforms.interleaving import interleave
 from planner.transforms.loops import stated_trips
-from planner.transforms.microbatches.cuts import Cut, Cutter
+from planner.transforms.microbatches.cuts import Cutter, TimeCut
 from planner.transforms.padded_convolutions import fold_pads
 from planner.transforms.parking import park
 from planner.transforms.partial_sums import build_program
@@ -49,7 +49,7 @@ class Variant(NamedTuple):
     """A saved plan's `factor_counts`, which say which of its operations are unreduced."""
     as_jit: bool = False
     """Whether it has only the rewrites that XLA makes too, as an estimate does."""
-    cuts: tuple[Cut, ...] = ()
+    cuts: tuple[TimeCut, ...] = ()
     """What runs in parts. Each is for the graph that those before it give."""
     keeping: Keeping | None = None
     """What backward passes keep. Without it, the user's checkpoints stand as they were written."""

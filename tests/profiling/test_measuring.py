@@ -7,11 +7,13 @@ import pytest
 
 from planner import PlannerError, Profile, backends
 from planner.backend import Request
+from planner.backend.contract import host_memory
 from planner.hardware import figures
 from planner.hardware.calibration import GROUP, laid_out
 from planner.hardware.collectives import KINDS
 from planner.profiling import attached, journal, text
 from planner.profiling.fitting import fit
+from planner.profiling.host import host_figures
 from planner.profiling.journal import MATMUL, MEMORY, Journal
 from planner.profiling.kernels import ProbeRunner, batch
 from planner.profiling.measuring import measure
@@ -190,3 +192,10 @@ def test_a_compiled_probe_holds_just_its_collective(kind):
         probe.nbytes,
         batch(probe),
     )
+
+
+def test_the_hosts_memory_and_link_become_figures_of_the_profile():
+    found = host_figures(jax.devices()[:2], 2**20)
+    profile = figures.as_read(Profile.load("cpu"), found)
+    assert 1e6 < profile.host_bandwidth == found["host_bandwidth"] < 1e13
+    assert profile.host_memory_bytes == host_memory() // 2 > 2**28

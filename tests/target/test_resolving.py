@@ -92,7 +92,12 @@ def test_a_kind_that_its_backend_lacks_is_guessed_at_and_still_compiled_by_it():
 def test_a_profile_of_axes_gets_the_plain_model_whatever_the_backend(backend):
     target = resolve(MESH, profile=PLAIN, backend=backend)
     assert type(target.costs) is CostModel
-    assert set(target.optimizations) == {"reduce_scatter", "deferred_reduction"}
+    assert set(target.optimizations) == {
+        "reduce_scatter",
+        "deferred_reduction",
+        "recomputation",
+        "microbatching",
+    }
     assert "low_memory_schedule" in [each.name for each in target.compile_with]
 
 

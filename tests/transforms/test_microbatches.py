@@ -13,7 +13,7 @@ import planner
 from planner import Microbatches, PlannerError
 from planner.graph.ir import EdgeKind
 from planner.transforms.microbatches import resizing
-from planner.transforms.microbatches.cuts import Cut
+from planner.transforms.microbatches.cuts import TimeCut
 from planner.transforms.microbatches.marks import Mark
 from planner.transforms.variant import Variant
 from tests.helpers import EAGER, array, assert_same, check, mesh_of, plain, shaped
@@ -210,7 +210,7 @@ def test_random_programs_cut_along_any_dimension(seed, quick_compiles):
     variant = Variant.quickest(request)
     cutter = variant.cutter(request)
     arrays = [v for op in cutter.graph.ops if not op.scope for v in op.results]
-    cuts = [Cut(v, d, 2) for v in arrays for d in range(len(cutter.graph.types[v].shape))]
+    cuts = [TimeCut(v, d, 2) for v in arrays for d in range(len(cutter.graph.types[v].shape))]
     random.Random(seed).shuffle(cuts)
     loops = {cut: found[1] for cut in cuts[:20] if (found := cutter.loop(cut))}
     variant = variant._replace(cuts=(max(loops, key=lambda cut: len(loops[cut].inside)),))

@@ -10,10 +10,10 @@ from planner.errors import PlannerError
 from planner.frontend.constraints import Microbatches
 from planner.frontend.request import PlanRequest
 from planner.hardware.collectives import ALL_GATHER
-from planner.transforms.microbatches.cuts import Cut, Cutter
+from planner.transforms.microbatches.cuts import Cutter, TimeCut
 from planner.transforms.variant import Variant
 
-Cuts = tuple[Cut, ...]
+Cuts = tuple[TimeCut, ...]
 _SEEDS = 3
 """The arguments that the batch is followed from. They differ only where it is lost on the way."""
 
@@ -29,17 +29,17 @@ class Parts:
         )
 
     @functools.cached_property
-    def batch(self) -> Cut | None:
+    def batch(self) -> TimeCut | None:
         """In the fewest parts, if its loop would hold enough to be worth it."""
         cutter = self._cutter(())
         cut = cutter.batch(self._seeds) if self.is_allowed else None
         return cut if cut and (found := cutter.loop(cut)) and found[1].saved_bytes > 0 else None
 
-    def counts(self, batch: Cut) -> list[int]:
+    def counts(self, batch: TimeCut) -> list[int]:
         length = self._cutter(()).length(batch)
         return [n for n in range(2, min(length, tuning.MOST_MICROBATCHES) + 1) if length % n == 0]
 
-    def forced(self, count: int) -> Cut:
+    def forced(self, count: int) -> TimeCut:
         """The batch in so many parts, or else an error that says why not."""
         cutter, wish = self._cutter(()), Microbatches(count)
         if not self.is_allowed:
@@ -86,7 +86,7 @@ class Parts:
             repeats *= cut.count
         return total
 
-    def sent(self, cut: Cut, weights: int, seconds: float) -> float:
+    def sent(self, cut: TimeCut, weights: int, seconds: float) -> float:
         """Each part gathers the `weights` twice and scatters their gradients, as in FSDP. Or, if
         they are few, each device adds up whole gradients, and they are reduced once."""
         if self.devices == 1:

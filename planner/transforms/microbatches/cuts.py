@@ -1,4 +1,4 @@
-"""`Cut`, which says what runs in parts; and the search for the batch and for a large loss."""
+"""`TimeCut`, which says what runs in parts; and the search for the batch and for a large loss."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from planner.rules.factors import OpShardingRule
 from planner.rules.registry import RuleBook
 from planner.transforms.microbatches.loop import looped
 from planner.transforms.microbatches.marks import Mark, Marks, follow
-from planner.transforms.microbatches.region import Loop, find_loop
+from planner.transforms.microbatches.region import PartsLoop, find_loop
 
 _WIDE = 2
 """Logits are at least this many times as wide as what they are made from."""
@@ -19,7 +19,7 @@ _PER_TOKEN = 8
 """A loss's chunk takes in the values that have up to this many elements for each token."""
 
 
-class Cut(NamedTuple):
+class TimeCut(NamedTuple):
     """A dimension of one of the graph's values, whose `count` parts run in turn."""
 
     value: int
@@ -41,12 +41,12 @@ class Cutter:
         book = RuleBook()
         return [book.rule(self.graph, op) for op in self.graph.ops]
 
-    def applied(self, cut: Cut) -> Graph:
+    def applied(self, cut: TimeCut) -> Graph:
         """The graph itself if nothing can be cut so, as when a saved plan is for another."""
         found = self.loop(cut)
         return looped(self.graph, *found, cut.count) if found else self.graph
 
-    def batch(self, seeds: Iterable[tuple[int, int]], count: int | None = None) -> Cut | None:
+    def batch(self, seeds: Iterable[tuple[int, int]], count: int | None = None) -> TimeCut | None:
         """Of some arguments' dimensions, the one whose loop holds most.
 
         The parts are `count`, or else the fewest that there can be.
@@ -56,15 +56,17 @@ class Cutter:
             length = self.graph.types[
                 value := self.graph.at_edge(self.graph.arguments[argument])
             ].shape[dim]
-            cut = Cut(value, dim, count or next(n for n in range(2, length + 1) if length % n == 0))
+            cut = TimeCut(
+                value, dim, count or next(n for n in range(2, length + 1) if length % n == 0)
+            )
             if found := self.loop(cut):
                 cuts.append((found[1].made_bytes, cut))
         return max(cuts, key=lambda each: each[0])[1] if cuts else None
 
-    def length(self, cut: Cut) -> int:
+    def length(self, cut: TimeCut) -> int:
         return self.graph.types[cut.value].shape[cut.dim]
 
-    def loss(self, devices: int) -> Cut | None:
+    def loss(self, devices: int) -> TimeCut | None:
         """The largest logits' longest other dimension, in chunks, if that is safe."""
         graph, found = self.graph, []
         for op in graph.ops:
@@ -80,11 +82,11 @@ class Cutter:
         tokens = math.prod(shape[:-1]) // devices
         count = min(max(tokens // tuning.CHUNK_TOKENS, tuning.CHUNKS[0]), tuning.CHUNKS[1])
         counts = [n for n in range(2, 2 * count) if shape[dim] % n == 0]
-        cut = Cut(value, dim, min(counts, key=lambda n: abs(n - count), default=0), True)
+        cut = TimeCut(value, dim, min(counts, key=lambda n: abs(n - count), default=0), True)
         loop = self.loop(cut)
         return cut if loop and loop[1].saved_bytes > 0 else None
 
-    def _loop(self, cut: Cut) -> tuple[Marks, Loop] | None:
+    def _loop(self, cut: TimeCut) -> tuple[Marks, PartsLoop] | None:
         graph = self.graph
         maker = graph.maker(cut.value) if cut.value < len(graph.types) else None
         if maker is None or cut.dim >= len((seed := graph.types[cut.value]).shape):

@@ -18,18 +18,18 @@ from planner.graph.prune import prune
 from planner.graph.scalars import copies, known_scalar
 from planner.transforms.microbatches import resizing
 from planner.transforms.microbatches.marks import Mark, Marks
-from planner.transforms.microbatches.region import TERM, Form, Loop
+from planner.transforms.microbatches.region import TERM, Form, PartsLoop
 
 _COUNTER = Type((), np.dtype("int32"), 4)
 
 
-def looped(graph: Graph, marks: Marks, loop: Loop, count: int) -> Graph:
+def looped(graph: Graph, marks: Marks, loop: PartsLoop, count: int) -> Graph:
     """The new scan's scope has `Scope.parts` set."""
     return _in_order(prune(_Writer(graph, marks, loop, count).write()))
 
 
 class _Writer(Editor):
-    def __init__(self, graph: Graph, marks: Marks, loop: Loop, count: int) -> None:
+    def __init__(self, graph: Graph, marks: Marks, loop: PartsLoop, count: int) -> None:
         super().__init__(graph)
         self.marks, self.loop, self.count, self.scope = marks, loop, count, len(graph.scopes)
         inside = [graph.ops[index] for index in loop.inside]

@@ -35,7 +35,7 @@ _BILINEAR = ("conv_general_dilated", "dot_general", "mul")
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class PartsLoop:
     """Of one scope. A *unit* is one of its operations, or a region with all that belongs to it."""
 
     scope: int
@@ -57,7 +57,7 @@ class Loop:
 
 def find_loop(
     graph: Graph, rules: Sequence[OpShardingRule], marks: Marks, scope: int
-) -> Loop | None:
+) -> PartsLoop | None:
     """The one that holds most. `None` if no operation can run in parts."""
     return _Units(graph, rules, marks, scope).loop()
 
@@ -103,7 +103,7 @@ class _Units:
         for earlier, later in itertools.pairwise(effects):
             self.needs[later].setdefault(earlier, False)
 
-    def loop(self) -> Loop | None:
+    def loop(self) -> PartsLoop | None:
         inside = self._largest_stage()
         if not inside:
             return None
@@ -125,7 +125,7 @@ class _Units:
         rest = sorted(self.ops.keys() - inside - set(before))
         parts = [[n for u in each for n in self.ops[u]] for each in (before, sorted(inside), rest)]
         sizes = self._sizes(inside)
-        return Loop(self.scope, parts[0], parts[1], parts[2], self.forms, self.wants, *sizes)
+        return PartsLoop(self.scope, parts[0], parts[1], parts[2], self.forms, self.wants, *sizes)
 
     def _acts(self, index: int) -> bool:
         op = self.graph.ops[index]
