@@ -76,6 +76,8 @@ LEAST_OFFLOADED = 2**20
 """A copy of fewer bytes from one device is mostly latency."""
 OFFLOAD_GAIN = 0.02
 """The least share of a step that offloading must save. Hosts are less alike than devices."""
+HALVING_GAIN = 0.015
+"""The least share of a step that is worth compiling a scan's body twice."""
 GATHERED_SHARE = 0.25
 """Until a plan shows otherwise, gathered weights are taken to need at most this share of memory."""
 CHUNK_TOKENS = 4096

@@ -96,7 +96,7 @@ class Store:
             record |= Facts.read(self.text(key), target.device_mesh(), *figures).to_json()
             record["reader"] = sources(*_READERS)
             self._write(f"{key}.json", json.dumps(record).encode())
-        return Facts.from_json(record)
+        return Facts.from_json(json.loads(json.dumps(record)))  # with lists, as a later run has
 
     def remember(self, recipe: str, make: Callable[[], str]) -> str:
         """The key that `make` gave for this recipe, which spares tracing the module again."""

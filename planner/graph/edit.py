@@ -112,3 +112,14 @@ def replace_ops(graph: Graph, find: Callable[[Op], Replacement | None]) -> Graph
         else:
             editor.add(op)
     return prune(editor.finish())
+
+
+def in_scope_order(graph: Graph) -> Graph:
+    """With its scopes numbered in program order, as analyses expect, and the unused ones gone."""
+    old = [0, *(scope for op in graph.ops if op.kind is OpKind.REGION for scope in op.detail)]
+    new, editor = {scope: number for number, scope in enumerate(old)} | {-1: -1}, Editor(graph)
+    editor.scopes = [graph.scopes[n]._replace(parent=new[graph.scopes[n].parent]) for n in old]
+    for op in graph.ops:
+        detail = tuple(map(new.get, op.detail)) if op.kind is OpKind.REGION else op.detail
+        editor.add(op, scope=new[op.scope], detail=detail)
+    return editor.finish()

@@ -28,6 +28,7 @@ from planner.storage import saving
 from planner.storage.documents import Document
 from planner.storage.script import ScriptReader, factor_counts, write_script
 from planner.transforms.microbatches.cuts import TimeCut
+from planner.transforms.residuals.halving import Halving
 from planner.transforms.residuals.keeping import Keeping
 from planner.transforms.variant import Variant
 
@@ -108,12 +109,13 @@ def _variant(saved: Document) -> Variant:
     flags = {field: saved["program"].get(field, False) for field in (*saving.FLAGS, "as_jit")}
     flags["narrow"] = saved["program"].get("narrow", True)
     trips = tuple(map(tuple, saved["program"].get("trips", ())))
-    cuts, keeping, parked = (saved["program"].get(name, ()) for name in saving.CHOICES)
+    cuts, halving, keeping, parked = (saved["program"].get(name, ()) for name in saving.CHOICES)
     return Variant(
         **flags,
         trips=trips,
         factors=factor_counts(saved["operations"]),
         cuts=tuple(TimeCut(*each) for each in cuts),
+        halving=Halving(*halving) if halving else None,
         keeping=Keeping(*map(tuple, keeping)) if keeping else None,
         parked=tuple(map(tuple, parked)),
     )

@@ -19,6 +19,7 @@ from planner.transforms.microbatches.cuts import Cutter, TimeCut
 from planner.transforms.padded_convolutions import fold_pads
 from planner.transforms.parking import park
 from planner.transforms.partial_sums import build_program
+from planner.transforms.residuals.halving import Halving, halved
 from planner.transforms.residuals.keeping import Keeping, with_keeping
 from planner.transforms.residuals.pair import PassPair
 from planner.transforms.residuals.passes import find_pairs
@@ -51,6 +52,8 @@ class Variant(NamedTuple):
     """Whether it has only the rewrites that XLA makes too, as an estimate does."""
     cuts: tuple[TimeCut, ...] = ()
     """What runs in parts. Each is for the graph that those before it give."""
+    halving: Halving | None = None
+    """The scans that are cut in two after that."""
     keeping: Keeping | None = None
     """What backward passes keep. Without it, the user's checkpoints stand as they were written."""
     parked: tuple[tuple[int, int], ...] = ()
@@ -84,9 +87,13 @@ class Variant(NamedTuple):
         return interleave(graph) if self.interleaved else graph
 
     def cutter(self, request: PlanRequest) -> Cutter:
-        """For the graph after this variant's `cuts`."""
+        """For the graph after this variant's `cuts` and `halving`."""
 
         def make() -> Cutter:
+            if self.halving:
+                return Cutter(
+                    halved(self._replace(halving=None).cutter(request).graph, self.halving)
+                )
             if not self.cuts:
                 return Cutter(self._respelled(request))
             before = self._replace(cuts=self.cuts[:-1]).cutter(request)
@@ -101,7 +108,15 @@ class Variant(NamedTuple):
 
     def _key(self, request: PlanRequest) -> tuple[Hashable, ...]:
         devices = request.target.mesh.size
-        return self.annotations, self.narrow, self.trips, self.as_jit, self.cuts, devices
+        return (
+            self.annotations,
+            self.narrow,
+            self.trips,
+            self.as_jit,
+            self.cuts,
+            self.halving,
+            devices,
+        )
 
     def _respelled(self, request: PlanRequest) -> Graph:
         graph, devices = request.graph(self.annotations, self.narrow), request.target.mesh.size

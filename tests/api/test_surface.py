@@ -66,11 +66,16 @@ def surface():
         planner.Cluster: planner.Cluster("cpu"),
         planner.backend.CostModel: planner.backend.CostModel(None),
     }
-    names = {kind: kind.__name__ for kind in GIVEN}
+    named = {id(kind): (kind.__name__, kind) for kind in GIVEN}
     for module in planner.testing, planner.backend, planner:
-        names |= {getattr(module, name): f"{module.__name__}.{name}" for name in module.__all__}
-    ordered = sorted(names, key=names.__getitem__)
-    lines = [line for x in ordered for line in described(names[x], x, instances.get(x))]
+        for name in module.__all__:
+            value = getattr(module, name)
+            named[id(value)] = f"{module.__name__}.{name}", value
+    lines = [
+        line
+        for name, value in sorted(named.values())
+        for line in described(name, value, instances.get(value) if callable(value) else None)
+    ]
     return [*lines, *ray_names(), *commands(cli.parser())]
 
 

@@ -74,7 +74,7 @@ def test_platform_dependent_code():
     check(lambda x: lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos), X)
 
 
-def test_a_checkpoint_still_recomputes():
+def test_a_checkpoint_stands_as_written_if_the_search_may_not_choose():
     def loss(stack, x):
         for w in stack:
             x = jax.checkpoint(lambda x, w: jnp.sin(x @ w) @ w)(x, w)
@@ -84,7 +84,13 @@ def test_a_checkpoint_still_recomputes():
     dots = [
         each.compile().as_text().count(" dot(")
         for each in (
-            check(jax.grad(loss), *args, mesh=mesh_of(8), in_shardings=(P(), P("x"))),
+            check(
+                jax.grad(loss),
+                *args,
+                mesh=mesh_of(8),
+                in_shardings=(P(), P("x")),
+                disable=["recomputation"],
+            ),
             jax.jit(jax.grad(loss)).lower(*args),
         )
     ]

@@ -87,7 +87,7 @@ def test_scratch_space_that_the_prediction_lacks_is_not_silently_over_the_limit(
         peak(peak(None) - 1)
 
 
-def refusal(step, args, limit, *constraints):
+def refusal(step, args, limit, *constraints, disable=()):
     planned = planner.search(
         step,
         abstract_mesh(8),
@@ -95,6 +95,7 @@ def refusal(step, args, limit, *constraints):
         donate_argnums=0,
         memory_limit=limit,
         constraints=constraints,
+        disable=disable,
     )
     with pytest.raises(planner.PlannerError) as caught:
         planned.plan(*args)
@@ -118,7 +119,9 @@ def test_a_scans_residuals_are_named_by_their_source_line():
 
         return weights - jax.grad(loss)(weights)
 
-    first = refusal(step, (shaped(64, 8, 8), shaped(4096, 8)), 1000).splitlines()[1]
+    first = refusal(
+        step, (shaped(64, 8, 8), shaped(4096, 8)), 1000, disable=["microbatching"]
+    ).splitlines()[1]
     assert re.search(r"at .*test_fit.py:\d+, from every trip of a scan", first), first
 
 

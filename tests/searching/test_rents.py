@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import planner
+from benchmarks.models.case import AS_WRITTEN
 from planner.backend.compiled import read_peak
 from tests.helpers import array, check, mesh_of, shaped
 from tests.storage.steps import no_solve
@@ -26,6 +27,7 @@ def test_all_layers_are_not_gathered_at_once_to_gain_a_little():
 
     def plan(ws):
         specs = {"in_shardings": (P(None, "x"), P("x")), "out_shardings": P(None, "x")}
+        specs["disable"] = AS_WRITTEN
         return planner.search(jax.grad(loss), MESH, memory_limit=2**40, **specs).plan(ws, x)
 
     activations = 160 * 2**19 * 8192 * 2 / 16
@@ -66,8 +68,8 @@ def test_a_block_of_layers_is_recomputed_one_layer_at_a_time_if_need_be(tmp_path
     fn = jax.grad(lambda ws, x: jax.lax.scan(jax.checkpoint(block, policy=policy), x, ws)[0].var())
     args = (array(2, 6, 8, 512) / 8, array(2, 6, 512, 8) / 32), array(2048, 8)
     hidden, mesh = 2048 * 512 * 4 // 8, mesh_of(8)
-    assert check(fn, *args, mesh=mesh).peak_bytes > 6 * hidden
-    plan = check(fn, *args, mesh=mesh, memory_limit=5 * hidden)
+    assert check(fn, *args, mesh=mesh, disable=AS_WRITTEN).peak_bytes > 6 * hidden
+    plan = check(fn, *args, mesh=mesh, memory_limit=5 * hidden, disable=AS_WRITTEN)
     assert read_peak(plan.compile()) <= 5 * hidden
     plan.save(tmp_path / "plan.json")
     with no_solve():

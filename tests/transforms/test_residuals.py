@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 import planner
 from planner.graph.ir import OpKind, Phase
 from planner.graph.numbering import value_numbers
+from planner.transforms.residuals.halving import Halving
 from planner.transforms.residuals.keeping import Keeping
 from planner.transforms.residuals.segments import find_cuts
 from planner.transforms.variant import Variant
@@ -135,6 +136,29 @@ def test_a_maximum_is_never_compared_with_another_evaluation_of_its_operand(scan
 
     again = [op for op in graph.ops if op.primitive == "eq" and op.phase is Phase.RECOMPUTE]
     assert again and all(len({*map(product_behind, op.operands)}) == 1 for op in again)
+
+
+@pytest.mark.parametrize("written", ["none", "full"])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_in_two_parts_of_which_one_keeps_its_products(written, reverse):
+    def layer(x, weights):
+        return lax.fori_loop(0, 2, lambda _, y: y / 2, mlp(x, *weights)), x.sum()
+
+    def loss(weights, x):
+        x, sums = lax.scan(CHECKPOINTS[written](layer), x, weights, reverse=reverse)
+        return jnp.sin(x).sum() + sums @ jnp.arange(LAYERS)
+
+    fn = jax.value_and_grad(loss, (0, 1))
+    request = request_of(fn, ARGS)
+    whole = Variant.quickest(request).pairs(request)[0]
+    variant = Variant.quickest(request)._replace(halving=Halving(whole.forward, whole.backward, 2))
+    graph, pairs = variant.cutter(request).graph, variant.pairs(request)
+    (longer,) = (
+        each for each in pairs if each.is_scanned and graph.scopes[each.forward].trips == 4
+    )
+    plan = plan_of(request, variant._replace(keeping=Keeping((), (*longer.keepable.values(),))))
+    assert_same(run(plan, ARGS), jax.jit(fn)(*ARGS))
+    assert flops_by_phase(plan)["recompute"] == 2 * PRODUCT
 
 
 def test_a_ranking_is_not_repeated_unless_the_user_repeats_it():

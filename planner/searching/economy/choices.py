@@ -23,6 +23,7 @@ _SLIGHT = 0.02
 
 class Fate(StrEnum):
     PARTS = "in parts"
+    SPLIT = "cut"
     KEPT = "kept"
     OFFLOADED = "offloaded"
     RECOMPUTED = "recomputed"
@@ -42,7 +43,7 @@ class Choice(NamedTuple):
     def row(self) -> tuple[str, str, str]:
         where = {Fate.PARTS: " of sums", Fate.OFFLOADED: " on the host"}.get(self.fate, "")
         price = [text.size(self.nbytes) + where] * bool(self.nbytes)
-        if self.fate is not Fate.KEPT:
+        if self.fate not in (Fate.KEPT, Fate.SPLIT):
             price.append(text.seconds(self.seconds))
         return self.fate.value, self.what, ", ".join(price)
 
@@ -52,7 +53,7 @@ def choices_of(plan: PlanData) -> list[Choice]:
     reader = _ChoiceReader(plan)
     found = [*reader.loops(), *reader.parked()]
     if plan.variant.keeping:
-        found += [*_added(reader.kept()), *_added(reader.recomputed())]
+        found += [*reader.halves(), *_added(reader.kept()), *_added(reader.recomputed())]
     return sorted(found, key=lambda each: list(Fate).index(each.fate))
 
 
@@ -88,6 +89,15 @@ class _ChoiceReader:
             seconds = sum(self.seconds[graph.producers[value]] for value in sums)
             what = f"{cut.count} " + ("chunks of the loss" if cut.is_loss else "microbatches")
             yield Choice(Fate.PARTS, what, sum(map(self._bytes, sums)), seconds)
+
+    def halves(self) -> Iterator[Choice]:
+        if halving := self.plan.variant.halving:
+            whole = self.plan.variant._replace(halving=None).cutter(self.plan.request).graph
+            rest = whole.scopes[halving.forward].trips - halving.trips
+            yield Choice(
+                Fate.SPLIT,
+                f"a scan into {halving.trips} and {rest} trips, which keep different values",
+            )
 
     def parked(self) -> Iterator[Choice]:
         graph, nbytes, seconds = self.graph, 0, 0.0

@@ -15,6 +15,7 @@ from planner.searching.economy.ledger import Ledger, Policy
 from planner.searching.economy.parts import Cuts, Parts
 from planner.searching.preparation import Prepared, prepare
 from planner.transforms.parking import can_park
+from planner.transforms.residuals.halving import Halving
 from planner.transforms.variant import Variant
 from planner.tuning import BUDGETS
 
@@ -111,6 +112,8 @@ class Economy:
             yield own._replace(is_bound=bool(policy and policy.is_bound))
         if policy:
             yield self._guess(cuts, policy)
+        if policy and policy.halving and (halves := self._ledger(cuts, policy.halving)):
+            yield from [self._guess(cuts, x, policy.halving) for x in [halves.best(goal)] if x]
         if ledger and host and (not policy or policy.is_bound):
             policy = ledger.best(goal, host)
             yield from [self._guess(cuts, policy)] if policy and policy.keeping.offloaded else ()
@@ -136,8 +139,8 @@ class Economy:
         seconds = footprint.seconds + self.parts.sending(cuts, footprint.seconds)
         return Guess(variant, seconds, footprint.peak)
 
-    def _new_ledger(self, cuts: Cuts) -> Ledger | None:
-        variant, request = self.plain._replace(cuts=cuts), self.request
+    def _new_ledger(self, cuts: Cuts, halving: Halving | None = None) -> Ledger | None:
+        variant, request = self.plain._replace(cuts=cuts, halving=halving), self.request
         if RECOMPUTATION not in self.target.optimizations or not (pairs := variant.pairs(request)):
             return None
         return Ledger(
@@ -146,8 +149,8 @@ class Economy:
             lambda keeping, graph: prepare(request, variant._replace(keeping=keeping), graph),
         )
 
-    def _guess(self, cuts: Cuts, policy: Policy) -> Guess:
-        variant = self.plain._replace(cuts=cuts, keeping=policy.keeping)
+    def _guess(self, cuts: Cuts, policy: Policy, halving: Halving | None = None) -> Guess:
+        variant = self.plain._replace(cuts=cuts, halving=halving, keeping=policy.keeping)
         seconds = policy.seconds + self.parts.sending(cuts, policy.seconds)
         seconds *= 1 + BUDGETS.gain + tuning.OFFLOAD_GAIN * bool(policy.keeping.offloaded)
         return Guess(variant, seconds, policy.peak, policy.is_bound)

@@ -13,10 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from planner import tuning
-from planner.graph.ir import Graph
+from planner.graph.ir import EdgeKind, Graph
 from planner.searching.economy.footprint import Footprint
 from planner.searching.economy.minimum_cut import CutNetwork, Item
 from planner.searching.preparation import Prepared
+from planner.transforms.residuals.halving import Halving, can_halve
 from planner.transforms.residuals.keeping import Keeping, with_keeping
 from planner.transforms.residuals.pair import PassPair, Recipe
 from planner.transforms.residuals.segments import find_cuts, own_cuts, segment_of, segmented
@@ -36,6 +37,8 @@ class Policy(NamedTuple):
     peak: float
     is_bound: bool
     """Whether more memory would make it quicker."""
+    halving: Halving | None = None
+    """Where to cut a scan, so that some of its trips could use the memory that is left."""
 
 
 class _Account(NamedTuple):
@@ -104,7 +107,33 @@ class Ledger:
         for item in sorted(hosted, key=self._bytes, reverse=True):
             if self._peak(accounts, hosted - {item}) <= goal:
                 hosted.remove(item)
-        return self._policy(accounts, hosted, is_bound=is_bound)
+        policy = self._policy(accounts, hosted, is_bound=is_bound)
+        return policy._replace(halving=self._halving(accounts, goal - policy.peak, policy.seconds))
+
+    def _halving(
+        self, accounts: Mapping[Segment, _Account], room: float, seconds: float
+    ) -> Halving | None:
+        """For the value that would gain most in `room`, if that is worth a second loop."""
+        best, most = None, tuning.HALVING_GAIN * seconds
+        for segment, richer in self._cut(_FREE).items():
+            pair, old = self.pairs[segment[0]], accounts[segment]
+            if not pair.is_scanned:
+                continue
+            trips, edges = (
+                self.graph.scopes[pair.forward].trips,
+                map(self.graph.edges.__getitem__, pair.inputs.values()),
+            )
+            copied = trips * sum(each.type.nbytes for each in edges if each.kind is EdgeKind.SLICED)
+            left = room * self.devices / self.target.fusion.packing - 2 * copied
+            for item in sorted(set(richer.items) - set(old.items)):
+                new = self._account(segment, {*old.items, item})
+                more = self._extra(segment, new.items) - self._extra(segment, old.items)
+                count = int(trips * left / more) if more > 0 else 0
+                halving = Halving(pair.forward, pair.backward, trips - count)
+                gain = (old.seconds - new.seconds) * count / trips
+                if gain > most and can_halve(self.graph, halving):
+                    best, most = halving, gain
+        return best
 
     def _fill(
         self,

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from planner.graph.edit import Editor
+from planner.graph.edit import Editor, in_scope_order
 from planner.graph.ir import DataFlowEdge, EdgeKind, Graph, Op, OpKind, Phase, Scope, Type
 from planner.graph.prune import prune
 from planner.graph.scalars import copies, known_scalar
@@ -25,7 +25,7 @@ _COUNTER = Type((), np.dtype("int32"), 4)
 
 def looped(graph: Graph, marks: Marks, loop: PartsLoop, count: int) -> Graph:
     """The new scan's scope has `Scope.parts` set."""
-    return _in_order(prune(_Writer(graph, marks, loop, count).write()))
+    return in_scope_order(prune(_Writer(graph, marks, loop, count).write()))
 
 
 class _Writer(Editor):
@@ -213,14 +213,3 @@ def _scan(count: int) -> Any:
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         traced = jax.make_jaxpr(lambda x: jax.lax.scan(lambda c, _: (-c, None), x, length=count)[0])
         return traced(np.int32(0)).eqns[-1]
-
-
-def _in_order(graph: Graph) -> Graph:
-    """With its scopes numbered in program order, as analyses expect, and the unused ones gone."""
-    old = [0, *(scope for op in graph.ops if op.kind is OpKind.REGION for scope in op.detail)]
-    new, editor = {scope: number for number, scope in enumerate(old)} | {-1: -1}, Editor(graph)
-    editor.scopes = [graph.scopes[n]._replace(parent=new[graph.scopes[n].parent]) for n in old]
-    for op in graph.ops:
-        detail = tuple(map(new.get, op.detail)) if op.kind is OpKind.REGION else op.detail
-        editor.add(op, scope=new[op.scope], detail=detail)
-    return editor.finish()
