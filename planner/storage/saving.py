@@ -15,7 +15,7 @@ from planner.storage import documents
 from planner.storage.script import write_script
 from planner.transforms.variant import Variant
 
-FLAGS = ("annotations", "hoisted", "deferred", "interleaved", "narrow")
+FLAGS = ("annotations", "hoisted", "deferred", "interleaved", "narrow", "sunk")
 """Those of a `Variant` that a document states. One that it lacks is false, but for `narrow`."""
 CHOICES = ("cuts", "halving", "keeping", "parked")
 """A variant's fields that a document states as lists, unless they are empty."""

@@ -8,6 +8,7 @@ from planner.backend import optimization
 from planner.frontend.request import PlanRequest
 from planner.graph.ir import Graph
 from planner.graph.trips import StatedTrips, with_stated_trips
+from planner.transforms.broadcasts import sink_broadcasts
 from planner.transforms.casts import hoist_casts
 from planner.transforms.checks import shrink_checks
 from planner.transforms.ffts import stage_ffts
@@ -50,6 +51,8 @@ class Variant(NamedTuple):
     """A saved plan's `factor_counts`, which say which of its operations are unreduced."""
     as_jit: bool = False
     """Whether it has only the rewrites that XLA makes too, as an estimate does."""
+    sunk: bool = False
+    """Whether broadcasts are moved into scans."""
     cuts: tuple[TimeCut, ...] = ()
     """What runs in parts. Each is for the graph that those before it give."""
     halving: Halving | None = None
@@ -72,7 +75,7 @@ class Variant(NamedTuple):
         deferred = optimization.DEFERRED_REDUCTION in request.target.optimizations
         options, hoisted = request.options, request.target.mesh.size > 1
         trips = stated_trips(request.graph(options.annotations), options.constraints)
-        return cls(options.annotations, hoisted, deferred, trips=trips)
+        return cls(options.annotations, hoisted, deferred, trips=trips, sunk=True)
 
     @property
     def microbatches(self) -> int:
@@ -107,23 +110,16 @@ class Variant(NamedTuple):
         return request.derived((PassPair, *self._key(request)), lambda: find_pairs(graph))
 
     def _key(self, request: PlanRequest) -> tuple[Hashable, ...]:
-        devices = request.target.mesh.size
-        return (
-            self.annotations,
-            self.narrow,
-            self.trips,
-            self.as_jit,
-            self.cuts,
-            self.halving,
-            devices,
-        )
+        """All that decides the graph of `cutter`."""
+        flags = self.annotations, self.narrow, self.as_jit, self.sunk
+        return *flags, self.trips, self.cuts, self.halving, request.target.mesh.size
 
     def _respelled(self, request: PlanRequest) -> Graph:
         graph, devices = request.graph(self.annotations, self.narrow), request.target.mesh.size
         graph = with_stated_trips(graph, self.trips)
         if self.as_jit:
             return join_rolls(graph) if devices > 1 else graph
-        graph = update_in_place(fold_scatters(graph))
+        graph = update_in_place(fold_scatters(sink_broadcasts(graph) if self.sunk else graph))
         if devices > 1 and not self.narrow:
             for widen in _WIDENINGS:
                 graph = widen(graph)

@@ -105,3 +105,17 @@ def test_a_tied_embeddings_scatter_stays_apart():
 
     graph = build_graph(jax.make_jaxpr(gradient)(array(16, 8), np.arange(8)))
     assert fold_scatters(graph) is graph
+
+
+def test_a_mask_that_differentiation_hoists_is_not_stored():
+    def loss(weights, x):
+        def layer(x, w):
+            return jnp.where(jnp.arange(8) < 5, jnp.tanh(x @ w), -1.0), None
+
+        return jax.lax.scan(layer, x, weights)[0].sum()
+
+    graph = check(jax.grad(loss), array(3, 8, 8), array(64, 8))._data.schedule.graph
+    shared = [
+        e.type for n, e in enumerate(graph.edges) if e.kind.name == "SHARED" and graph.edge_ops[n]
+    ]
+    assert shared and all(kind.size <= 8 for kind in shared)
