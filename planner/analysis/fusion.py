@@ -47,8 +47,10 @@ def fused_values(program: Program, fusion: Fusion) -> list[bool]:
             fuses = takers and len(readers) == 1 and times == 1
         elif rule.work is Work.VIEW:
             fuses = bool(users) and len(op.results) == 1 and not _is_restacked(program, op, fusion)
-        elif rule.work not in ELEMENTWISE or not takers or len(readers) > tuning.MOST_KERNELS:
+        elif rule.work not in ELEMENTWISE or not takers:
             fuses = False
+        elif len(readers) > tuning.MOST_KERNELS:
+            fuses = op.primitive == "broadcast_in_dim" and not reads[index]
         elif 1 < times <= tuning.SHORT_DIMENSION and op.primitive in COSTLY:
             fuses = False  # one that is broadcast further is too small to matter
         elif len(readers) == 1:

@@ -1,6 +1,5 @@
 """Parses as much of a compiled module's text as it takes to count its collectives."""
 
-import functools
 import math
 import re
 from dataclasses import dataclass, field
@@ -109,7 +108,7 @@ class Module:
             return int(known)
         condition = self.computations[loop.find(r"condition=%([\w.\-]+)") or ""]
         body = self.computations[loop.find(r"body=%([\w.\-]+)") or ""]
-        test, start = condition.root, caller.operand(loop, 0)
+        (test, sides), start = self._unfused(condition, condition.root), caller.operand(loop, 0)
         if test.find(r"direction=(\w+)") != "LT" or {start.opcode, body.root.opcode} != {"tuple"}:
             return 1
 
@@ -120,16 +119,30 @@ class Module:
                 value = caller.operand(start, slot)
             return _constant(value)
 
-        counter = _slot(condition, condition.operand(test, 0))
-        if counter is None or (update := body.operand(body.root, counter)).opcode != "add":
+        if (counter := _slot(*sides[0])) is None:
             return 1
-        terms = functools.partial(body.operand, update)
-        steps = [fixed(body, terms(1 - i)) for i in (0, 1) if _slot(body, terms(i)) == counter]
-        first = _constant(caller.operand(start, counter))
-        limit = fixed(condition, condition.operand(test, 1))
+        update, terms = self._unfused(body, body.operand(body.root, counter))
+        if update.opcode != "add":
+            return 1
+        steps = [fixed(*terms[1 - i]) for i in (0, 1) if _slot(*terms[i]) == counter]
+        first, limit = _constant(caller.operand(start, counter)), fixed(*sides[1])
         if first is None or limit is None or not steps or not steps[0]:
             return 1
         return max(0, -(-(limit - first) // steps[0]))
+
+    def _unfused(
+        self, where: Computation, value: Instruction
+    ) -> tuple[Instruction, list[tuple[Computation, Instruction]]]:
+        """An instruction or, of a fusion, its root; and each operand with its computation."""
+        inner = self.computations[value.callees[0]] if value.opcode == "fusion" else where
+        root = value if inner is where else inner.root
+        operands = [inner.operand(root, n) for n in range(len(root.operands))]
+        return root, [
+            (where, where.operand(value, int(each.arguments)))
+            if inner is not where and each.opcode == "parameter"
+            else (inner, each)
+            for each in operands
+        ]
 
 
 def _field(row: str, name: str) -> int:

@@ -22,7 +22,9 @@ _LAYOUTS = ("out_sharding", "sharding")
 def is_repeatable(graph: Graph, op: Op) -> bool:
     """Whether running an operation again gives the same arrays, and does nothing else."""
     kinds = (graph.types[value] for value in op.operands + op.results)
-    if op.kind not in (OpKind.PIN, OpKind.PRIMITIVE) or any(t.opaque or t.host for t in kinds):
+    if op.kind not in (OpKind.PIN, OpKind.PRIMITIVE) or any(
+        t.dtype is None or t.host for t in kinds
+    ):
         return False
     return op.kind is OpKind.PIN or not (op.eqn.effects or mentions(op.eqn, _UNREPEATABLE))
 

@@ -13,6 +13,7 @@ from benchmarks.xla_warnings import capture_warnings
 from planner import PlannerError
 from planner.backend import groups
 from planner.backend.compiled import parse_collectives, read_collectives, read_peak
+from planner.backend.hlo import Module
 
 MESH = Mesh(np.array(jax.devices())[[3, 1, 4, 0, 5, 2, 7, 6]].reshape(2, 4), ("x", "y"))
 BLOCK = 8 * 16 * 4
@@ -137,3 +138,36 @@ def test_an_involuntary_rematerialization_is_caught_and_still_shown(capfd):
     assert len(found) == 1
     shown = capfd.readouterr().err
     assert all(text in shown for text in (found[0], "something else", "afterwards"))
+
+
+def test_a_loop_whose_count_is_only_in_its_fusions():
+    """The GPU compiler drops its note of the count when it peels a trip off an outer loop."""
+    module = Module("""
+%less (p: s32[]) -> pred[] {
+  %p = s32[] parameter(0)
+  %three = s32[] constant(3)
+  ROOT %c = pred[] compare(%p, %three), direction=LT
+}
+%next (p: s32[]) -> s32[] {
+  %p = s32[] parameter(0)
+  %one = s32[] constant(1)
+  ROOT %a = s32[] add(%p, %one)
+}
+%test (t: (s32[])) -> pred[] {
+  %t = (s32[]) parameter(0)
+  %i = s32[] get-tuple-element(%t), index=0
+  ROOT %f = pred[] fusion(%i), kind=kLoop, calls=%less
+}
+%body (t: (s32[])) -> (s32[]) {
+  %t = (s32[]) parameter(0)
+  %i = s32[] get-tuple-element(%t), index=0
+  %f = s32[] fusion(%i), kind=kLoop, calls=%next
+  ROOT %r = (s32[]) tuple(%f)
+}
+ENTRY %main () -> (s32[]) {
+  %zero = s32[] constant(0)
+  %t = (s32[]) tuple(%zero)
+  ROOT %w = (s32[]) while(%t), condition=%test, body=%body
+}""")
+    main = module.computations[module.entry]
+    assert module.trips(main, main.root) == 3

@@ -79,3 +79,17 @@ def test_every_split_is_right(seed):
     with at_random(seed):
         found = planner.search(fn, mesh_of(2, 2, 2), profile=EAGER)(*args)
     assert_same(found, jax.jit(fn)(*args), 1e-2)
+
+
+def test_it_runs_in_microbatches_and_need_not_run_again_for_a_checkpoint(quick_compiles):
+    def layer(x, w):
+        y = jnp.tanh(x @ w).astype(jnp.float16)
+        return x + jax.nn.dot_product_attention(y, y, y, implementation="cudnn"), None
+
+    fn = jax.grad(lambda w, x: jnp.sin(jax.lax.scan(jax.checkpoint(layer), x, w)[0]).sum())
+    args = array(2, 8, 8) / 3, array(4, 16, 2, 8)
+    step = planner.search(fn, mesh_of(2), profile=EAGER, constraints=[planner.Microbatches(2)])
+    assert_same(step(*args), jax.jit(fn)(*args), 1e-2)
+    graph = step.plan(*args)._data.schedule.graph
+    kernels = [op for op in graph.ops if op.primitive.startswith("dot_product_attention")]
+    assert [graph.types[op.operands[0]].shape[0] for op in kernels] == [2, 2]

@@ -64,5 +64,5 @@ def forcing(seed, *, kept=0.3, offloaded=0.0):
         rng = np.random.default_rng(seed)
         return [Guess(random_keeping(request, variant, rng, kept, offloaded), 0.0, 0.0)]
 
-    with mock.patch.object(Economy, "guesses", guesses):
+    with mock.patch.object(Economy, "on_device", guesses):
         yield

@@ -25,10 +25,11 @@ class Bargain:
         self.goal, self._retreats = self.economy.first_goal(limit), 0
         self._too_much = math.inf
         """The least peak of a guess that was no gain, for want of memory."""
-        found = self.economy.guesses(self.goal)[:1]
+        goals = dict.fromkeys((self.goal, (self.goal + limit) / 2, limit))
+        found = next(filter(None, map(self.economy.on_device, goals)), [])[:1]
         if (written := self.economy.as_written(self.economy.forced)).peak <= limit:
             found.append(written)
-        found = found or self.economy.guesses(limit)
+        found = found or self.economy.guesses(self.goal) or self.economy.guesses(limit)
         self.guess = min(found, key=lambda each: each.seconds) if found else self.economy.leanest
         """The best so far."""
 
@@ -115,6 +116,11 @@ class Bargain:
         goal, hopes = max(goal, guess.peak), []
         if guess.is_bound or guess.variant.cuts:
             hopes += [(each.seconds + extra, each) for each in economy.guesses(goal)]
+        if guess.variant.parked or guess.variant.cuts != economy.forced:
+            # Such a plan says little of the memory that one without parts would have to spare.
+            boldest = min(limit, self._too_much - BUDGETS.step * limit)
+            others = (x for x in economy.guesses(boldest) if x.variant.cuts != guess.variant.cuts)
+            hopes += [(each.seconds + max(extra, 0), each) for each in others]
         is_full = found.peak_bytes > tuning.FULL * limit
         if extra > 3 * BUDGETS.gain * found.seconds and (is_full or guess.variant.cuts):
             # Shardings may have had to save memory, or the parts may send more than was expected.

@@ -63,10 +63,10 @@ class Economy:
 
     def guesses(self, goal: float) -> list[Guess]:
         """Those that fit, the quickest first."""
-        found = self._on_device(goal, self.host)
+        found = self.on_device(goal)
         if not found and (parked := self._parked(self.host)[1]):
-            found = list(map(self._park, self._on_device(goal + parked, self.host - parked)))
-        return sorted(found, key=_seconds)
+            found = list(map(self._park, self.on_device(goal + parked, parked)))
+        return found
 
     @property
     def leanest(self) -> Guess:
@@ -86,14 +86,14 @@ class Economy:
         best = min((each for each in found if each.peak <= least * (1 + _NEGLIGIBLE)), key=_seconds)
         return self._park(best) if parked > _NEGLIGIBLE * least else best
 
-    def _on_device(self, goal: float, host: float) -> list[Guess]:
-        """With the state on the device, and up to `host` bytes of activations offloaded."""
-        found = self._with_cuts(self.forced, goal, host)
+    def on_device(self, goal: float, parked: float = 0) -> list[Guess]:
+        """The same, but for the state, of which `parked` bytes take up the host's memory."""
+        found = self._with_cuts(self.forced, goal, self.host - parked)
         if not found or min(found, key=_seconds).is_bound:
-            for cuts in self._batches(goal, min(map(_seconds, found), default=math.inf)):
-                if more := self._with_cuts(cuts, goal, host):
-                    return found + more
-        return found
+            batches = self._batches(goal, min(map(_seconds, found), default=math.inf))
+            more = (self._with_cuts(cuts, goal, self.host - parked) for cuts in batches)
+            found += next(filter(None, more), [])
+        return sorted(found, key=_seconds)
 
     def _with_cuts(self, cuts: Cuts, goal: float, host: float) -> list[Guess]:
         found = list(self._within(cuts, goal, host))

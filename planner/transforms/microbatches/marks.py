@@ -25,6 +25,7 @@ _ANY_LENGTH = """
     reduce_window_sum reduce_xor rev roll scatter scatter-add scatter-max scatter-min
     select_and_scatter_add slice sort split squeeze stack stage stop_gradient threefry2x32 tile
     top_k transpose triangular_solve unstack
+    dot_product_attention_bwd_wrapper dot_product_attention_fwd_wrapper
 """
 _RESIZABLE = ARITHMETIC | frozenset(_ANY_LENGTH.split())
 """`resizing.py` can run these on a part. A kernel's grid, for one, is fixed when it is traced."""
@@ -160,6 +161,8 @@ def _needs_no_offset(graph: Graph, op: Op, marks: OpMarks) -> bool:
         return ins[2] is not None
     if name in ("dynamic_update_slice", "tile"):
         return ins[name != "tile"] is not None
+    if name.startswith("dot_product_attention"):  # cuDNN's, whose own dropout goes by position
+        return ins[0] is not None and ins[0].dim == 0 and not params["dropout_rate"]
     if name.startswith("attention"):
         return ins[0] is not None and ins[0].dim < len(graph.types[op.operands[0]].shape) - 3
     if name == "conv_general_dilated":

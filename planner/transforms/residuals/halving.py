@@ -27,7 +27,8 @@ def can_halve(graph: Graph, halving: Halving) -> bool:
         each.kind == "scan"
         and 0 < halving.trips < each.trips
         and not any(
-            graph.edges[edge].type.host or graph.edges[edge].type.opaque for edge in each.edges
+            graph.edges[edge].type.host or graph.edges[edge].type.dtype is None
+            for edge in each.edges
         )
         for each in scopes
     )
