@@ -17,6 +17,7 @@ import planner
 from benchmarks.experts import grid
 from benchmarks.experts.pricing import Facts, price
 from benchmarks.models import llama
+from benchmarks.models.case import AS_WRITTEN
 from planner.backend.compiled import read_peak
 
 _8B = dataclasses.replace(llama.LLAMA_8B, vocab=32_768, sequence=1024, batch=128, checkpoint=True)
@@ -62,7 +63,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         case = llama.build(config, abstract=True)
         options = {"memory_limit": limit, "compiler_options": grid.quick_options("llama", "gpu")}
         row = compare(
-            planner.search(case.step, cluster, donate_argnums=0, **options).plan(*case.args)
+            planner.search(
+                case.step, cluster, donate_argnums=0, disable=AS_WRITTEN, **options
+            ).plan(*case.args)
         )
         times = " | ".join(f"{1e3 * each:.0f}" for each in (row.step, *row[:3]))
         print(f"| {name} | {times} | {row.peak_ratio:.2f} |", flush=True)

@@ -18,7 +18,7 @@ from planner.transforms.microbatches.marks import Mark
 from planner.transforms.variant import Variant
 from tests.helpers import EAGER, array, assert_same, check, mesh_of, plain, shaped
 from tests.lowering.programs import random_program
-from tests.transforms.running import plan_of, random_keeping, request_of, run
+from tests.transforms.running import forcing, plan_of, random_keeping, request_of, run
 
 BATCH, WIDTH = 16, 8
 WEIGHTS, X = {"a": array(WIDTH, 32) / 3, "b": array(32, WIDTH) / 6}, array(BATCH, 4, WIDTH)
@@ -68,7 +68,12 @@ def branching(w, x):
     ).mean()
 
 
-@pytest.mark.parametrize("loss", [masked_mean, with_dropout, flattened, tied, branching])
+def pooled(w, x):
+    hidden = lax.reduce_window(x @ w["a"], -np.inf, lax.max, (1, 2, 1), (1, 2, 1), "VALID")
+    return jnp.square(hidden @ w["b"]).mean()
+
+
+@pytest.mark.parametrize("loss", [masked_mean, with_dropout, flattened, tied, branching, pooled])
 def test_all_products_run_in_parts(loss, quick_compiles):
     plan = check(
         jax.value_and_grad(loss), WEIGHTS, X, mesh=mesh_of(2), constraints=[Microbatches(4)]
@@ -129,6 +134,30 @@ def test_narrow_gradients_are_added_up_in_float32():
     w, x = np.ones((2, 2), jnp.bfloat16), np.ones((512, 2), jnp.bfloat16)
     step = planner.search(fn, mesh_of(1), constraints=[Microbatches(512)], profile=EAGER)
     assert (step(w, x) == 512).all()  # bfloat16 cannot count past 256
+
+
+def test_a_gradient_is_quantized_whole():
+    @jax.custom_vjp
+    def quantized(w):
+        return w
+
+    quantized.defvjp(lambda w: (w, None), lambda _, g: (lax.reduce_precision(g, 4, 3),))
+    args, options = (array(4, 4), abs(array(64, 4)) / 4), {"constraints": [Microbatches(8)]}
+    check(jax.grad(lambda w, x: (x @ quantized(w)).mean()), *args, mesh=mesh_of(1), **options)
+
+
+def test_chunks_of_a_loss_inside_microbatches_beside_a_masked_scan(quick_compiles):
+    def loss(w, x, labels):
+        def layer(x, w):
+            return x + jnp.tanh(x @ w) * (labels > 3)[..., None], None
+
+        logits = lax.scan(layer, x, w[0])[0] @ w[1]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    args = (array(2, 8, 8), array(8, 128)), array(2, 32, 8), np.arange(64).reshape(2, 32)
+    with forcing(0):
+        plan = check(jax.grad(loss), *args, mesh=mesh_of(1), constraints=[Microbatches(2)])
+    assert len(plan._data.variant.cuts) == 2
 
 
 def test_gradients_are_reduced_once_and_no_example_moves():

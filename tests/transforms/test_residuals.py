@@ -161,6 +161,15 @@ def test_a_scan_in_two_parts_of_which_one_keeps_its_products(written, reverse):
     assert flops_by_phase(plan)["recompute"] == 2 * PRODUCT
 
 
+def test_offloading_with_two_gradients_in_one_step(quick_compiles):
+    once = gradient_of(mlp, False)
+
+    def twice(weights, x):
+        return once(jax.tree.map(lambda w, g: w + g / 1e3, weights, once(weights, x)[1][0]), x)
+
+    assert under(twice, ARGS, 0, offloaded=0.5).host_bytes
+
+
 def test_a_ranking_is_not_repeated_unless_the_user_repeats_it():
     def layer(x, up, down):
         values, indices = lax.top_k(x @ up, 2)

@@ -44,7 +44,7 @@ class Choice(NamedTuple):
         where = {Fate.PARTS: " of sums", Fate.OFFLOADED: " on the host"}.get(self.fate, "")
         price = [text.size(self.nbytes) + where] * bool(self.nbytes)
         if self.fate not in (Fate.KEPT, Fate.SPLIT):
-            price.append(text.seconds(self.seconds))
+            price.append(text.seconds(round(self.seconds, 12)))
         return self.fate.value, self.what, ", ".join(price)
 
 
@@ -138,7 +138,7 @@ class _ChoiceReader:
         moved = sum(each.nbytes for each in found if each.fate is Fate.OFFLOADED)
         seconds = sum(self.seconds[n] for n in copies if self.graph.ops[n].phase is not Phase.PLAIN)
         for each in found:
-            is_moved = each.fate is Fate.OFFLOADED
+            is_moved = each.fate is Fate.OFFLOADED and moved
             yield each._replace(seconds=seconds * each.nbytes / moved if is_moved else 0.0)
 
     def recomputed(self) -> Iterator[Choice]:

@@ -202,6 +202,8 @@ class Economy:
 
     def _park(self, guess: Guess) -> Guess:
         parked, nbytes = self._parked(self.host)
+        graph = guess.variant.cutter(self.request).graph  # a loop may now read some of it
+        parked = tuple(each for each in parked if can_park(graph, *each))
         seconds = 2 * nbytes / (self.target.profile.host_bandwidth or tuning.HOST_BANDWIDTH)
         variant = guess.variant._replace(parked=parked)
         return Guess(variant, guess.seconds + seconds, guess.peak - nbytes, is_bound=True)

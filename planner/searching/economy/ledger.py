@@ -265,6 +265,7 @@ class Ledger:
             for item in accounts[segment].items:
                 is_own = (self._owners.get(item) or self._segment(item)) == segment
                 is_large = pair.types[item[1]].nbytes >= tuning.LEAST_OFFLOADED * self.devices
+                is_own = is_own and item[1] not in pair.weights
                 if is_own and is_large and 0 < (nbytes := self._bytes(item)) <= min(room, left):
                     found.add(item)
                     room, left = room - nbytes, left - nbytes

@@ -16,6 +16,7 @@ from planner.rules.elementwise import ARITHMETIC
 from planner.rules.factors import OpShardingRule, Split
 
 _SUMS = ("conv_general_dilated", "dot_general", "reduce_sum", "scatter-add")
+_POOLS = ("reduce_window_", "select_and_scatter_add")
 _ANY_LENGTH = """
     argmax argmin attention attention_backward bitcast_convert_type broadcast_in_dim cholesky
     concatenate conv_general_dilated convert_element_type copy cumlogsumexp cummax cummin cumprod
@@ -121,12 +122,13 @@ def _of_operation(
         return OpMarks((other,), (mark,)) if array else OpMarks((mark,), (other,))
     if op.kind is not OpKind.PIN and op.primitive not in _RESIZABLE:
         return None
+    if op.primitive.startswith(_POOLS):
+        own = (mark,) * len(op.operands), (mark,) * len(op.results)
+        return OpMarks(*own) if _has_no_window(op, mark.dim) else None
     sides = rule.operands + rule.results
-    if (
-        len(sides) != len(shapes)
-        or len(dim := sides[array][mark.dim]) != 1
-        or dim[0] in rule.sliding
-    ):
+    if len(sides) != len(shapes) or len(dim := sides[array][mark.dim]) != 1:
+        return None
+    if dim[0] in rule.sliding:
         return None
     marks: list[Mark | None] = []
     for dims, shape in zip(sides, shapes, strict=True):
@@ -143,6 +145,14 @@ def _of_operation(
     sent = rule.exchanges(split) if rule.exchanges else ()
     is_alone = sent is not None and not any(each.axes for each in sent)
     return found if is_alone and _needs_no_offset(graph, op, found) else None
+
+
+def _has_no_window(op: Op, dim: int) -> bool:
+    params = op.eqn.params
+    steps = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
+    return not any(params["padding"][dim]) and all(
+        params[n][dim] == 1 for n in steps if n in params
+    )
 
 
 def _reshaped(shape: Sequence[int], mark: Mark, other: Sequence[int], count: int) -> Mark | None:

@@ -68,7 +68,11 @@ def linear_in(graph: Graph, op: Op, is_term: Sequence[bool]) -> tuple[int, ...]:
     found: tuple[int, ...] = ()
     if op.kind is OpKind.PIN or name in _LINEAR.split():
         found = every
-    elif name in ("convert_element_type", "reduce_precision"):
+    elif name == "reduce_precision":  # each term would be rounded on its own, as to bfloat16
+        found = every * (
+            op.eqn.params["exponent_bits"] >= 8 and op.eqn.params["mantissa_bits"] >= 7
+        )
+    elif name == "convert_element_type":
         kinds = [graph.types[value].dtype for value in op.operands + op.results]
         is_wide = kinds[1] == jnp.bfloat16 or kinds[1].itemsize >= max(4, kinds[0].itemsize)
         found = every * (is_wide and all(jnp.issubdtype(each, jnp.floating) for each in kinds))
@@ -96,6 +100,7 @@ class _Units:
         for unit, index in _units(graph, scope):
             self.unit_of[index] = unit
             self.ops.setdefault(unit, []).append(index)
+        self.ops = dict(sorted(self.ops.items()))  # operations may stand between a region's sinks
         self.members = {unit for unit, ops in self.ops.items() if self._can_run(ops)}
         self.needs = {unit: dict(self._needs(unit)) for unit in self.ops}
         """By unit, and by each unit that it reads: whether one loop could hold them both."""

@@ -41,7 +41,7 @@ def halved(graph: Graph, halving: Halving) -> Graph:
     editor, ends = _Halver(graph, halving.trips), dict[int, int]()
     for scope in halving[:2]:
         own = [index for edge in graph.scopes[scope].edges for index in graph.edge_ops[edge]]
-        ends[max(own)] = scope
+        ends[max(*own, *(n for n, op in enumerate(graph.ops) if op.scope == scope))] = scope
     scan: dict[int, list[Op]] = {scope: [] for scope in halving[:2]}
     roots = {scope: scope for scope in scan}
     for number, each in enumerate(graph.scopes):

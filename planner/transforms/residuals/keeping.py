@@ -184,6 +184,7 @@ class _Backward:
             number: self._from_forward(number)
             for number in waiting
             if number in self.offloaded and number not in self.at_hand
+            if pair.made_at[number] < stage.reader  # it may be of a later forward pass
         }
         if (repeats or hosted) and not (is_first and pair.is_scanned):
             held = [*self._anchors(stage.reader), *hosted.values(), *self._guarded(stage, hosted)]
