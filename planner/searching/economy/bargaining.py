@@ -108,13 +108,29 @@ class Bargain:
     def _search(self, like: MemoryFit, prepared: Prepared) -> MemoryFit:
         return MemoryFit(prepared, like.rounds.deadline, like.rounds.progress, tight=True)
 
+    def _spare_the_link(self, guess: Guess, found: DraftPlan) -> float:
+        """The seconds that a plan waits for offloaded activations, if that is much. Later guesses
+        then offload only as much as this one could hide."""
+        tasks = found.prepared.workload.tasks
+        copies = [each for each in found.timeline.events if tasks[each.instruction.op].host_way]
+        copies = [each for each in copies if each.collective is None]
+        waiting = sum(each.total for each in copies)
+        if guess.variant.parked or not found.host_share or waiting < BUDGETS.gain * found.seconds:
+            return 0.0
+        hidden = 1 - waiting / sum(each.duration * each.runs for each in copies)
+        held = found.host_share * found.prepared.request.options.host_memory_limit
+        self.economy.host = min(self.economy.host, int(held * hidden**2))
+        return waiting
+
     def _hopes(self, guess: Guess, found: DraftPlan, limit: int) -> list[tuple[float, Guess]]:
         """Other guesses, each with the time that its plan might have."""
         economy, extra = self.economy, found.seconds - guess.seconds
+        waiting = self._spare_the_link(guess, found)
+        extra -= waiting
         spare = limit - found.peak_bytes + gathered_ahead(found)
         goal = min(guess.peak + spare - BUDGETS.gain * limit, (guess.peak + self._too_much) / 2)
         goal, hopes = max(goal, guess.peak), []
-        if guess.is_bound or guess.variant.cuts:
+        if guess.is_bound or guess.variant.cuts or waiting:
             hopes += [(each.seconds + extra, each) for each in economy.guesses(goal)]
         if guess.variant.parked or guess.variant.cuts != economy.forced:
             # Such a plan says little of the memory that one without parts would have to spare.
