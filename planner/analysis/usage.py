@@ -79,7 +79,12 @@ class DimensionUse:
         return self._batch in self.dimensions.of(value)
 
     def batch_dims(self, value: int) -> list[int]:
-        return [d for d, number in enumerate(self.dimensions.of(value)) if number == self._batch]
+        """Those that are the batch, or that the user's own microbatches are cut out of."""
+        ours = {
+            self._batch,
+            *(whole for part, whole in self.dimensions.parts if part == self._batch),
+        }
+        return [d for d, number in enumerate(self.dimensions.of(value)) if number in ours]
 
     def is_per_example(self, value: int) -> bool:
         """Whether it has a dimension of the batch, of a sequence or of an image."""
