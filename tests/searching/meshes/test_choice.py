@@ -146,7 +146,7 @@ def test_the_cache_keeps_the_choice_apart_from_a_fixed_mesh(tmp_path):
 @pytest.mark.slow
 def test_later_signatures_and_like_keep_the_mesh():
     search = planner.search(step, HOSTS, donate_argnums=0)
-    first, other = search.plan(*arguments(batch=2**14)), arguments(batch=2**20)
+    first, other = search.plan(*arguments(batch=2**14)), arguments(batch=2**6)
     assert planned(args=other).mesh != first.mesh
     for later in search.plan(*other), planned(args=other, constraints=[planner.Like(first)]):
         assert later.mesh == first.mesh and later.in_shardings[0] == first.in_shardings[0]
