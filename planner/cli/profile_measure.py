@@ -7,10 +7,13 @@ from functools import partial
 
 import jax
 
+from planner.backend.optimization import OFFLOAD
 from planner.cli import outputs
 from planner.cli.profile_actions import base_named, save, warn
 from planner.errors import PlannerError
+from planner.hardware import figures
 from planner.profiling import attached, journal, lockstep
+from planner.profiling.host import host_figures
 from planner.profiling.journal import Probe
 from planner.profiling.kernels import ProbeRunner
 from planner.profiling.measuring import measure
@@ -42,6 +45,8 @@ def run_measure(arguments: Namespace) -> None:
         lockstep.check_alike(None)
         raise
     lockstep.check_alike(wanted)
+    if any(each.name == OFFLOAD for each in backend.optimizations(topology)):
+        base = figures.as_read(base, host_figures(devices))
     if jax.process_index():
         lockstep.follow(machine.run, wanted)
         return

@@ -17,7 +17,6 @@ from planner.hardware import figures
 from planner.hardware.profile import Profile
 from planner.profiling import journal, text
 from planner.profiling.fitting import check_base
-from planner.profiling.host import host_figures
 from planner.profiling.journal import Journal
 from planner.target import lookup
 
@@ -49,8 +48,7 @@ def base_for(devices: Sequence[Any], given: Profile | None) -> Profile:
     read = {name: value for name, value in now.items() if value != recorded[name]}
     if memory := usable_memory(devices):
         read["memory_bytes"] = memory
-    host = host_figures(devices) if platform != "cpu" else {}
-    base = figures.as_read(base, read | host)
+    base = figures.as_read(base, read)
     return dataclasses.replace(
         base,
         backend=base.backend or backend.name,

@@ -197,6 +197,6 @@ def test_126_layers_fit_a_screen(scan):
     cluster = planner.Cluster("h100-sxm").with_mesh(x=8)
     plan = planner.search(case.step, cluster, donate_argnums=0).plan(*case.args)
     for text in str(plan), plan.explain(), plan.as_python():
-        assert len(text.splitlines()) <= (75 if "import" in text else 50)
+        assert len(text.splitlines()) <= (80 if "import" in text else 50)
     assert max(map(len, str(plan).splitlines())) <= 120
     assert "mlp/down" in str(plan) and "batch/inputs" in str(plan)

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import planner
+from benchmarks.models.case import AS_WRITTEN
 from planner.graph.build import build_graph
 from planner.transforms.casts import hoist_casts
 from planner.transforms.scatters import fold_scatters
@@ -70,6 +71,7 @@ def gathered_for_each_weight(batch, share_of_peak):
             donate_argnums=0,
             memory_limit=limit,
             constraints=[planner.BatchOn("batch", "x")],
+            disable=AS_WRITTEN,
         )
         return step.plan(weights, shaped(batch, WIDTH))
 
