@@ -17,6 +17,8 @@ from planner.searching import rounds
 
 FLOPS = 1e12
 BANDWIDTH = 1e10
+AS_WRITTEN = ("recomputation", "microbatching", "offload")
+"""With these disabled, a search chooses only shardings."""
 
 
 def mesh_of(*sizes, explicit=False):

@@ -13,11 +13,10 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import planner
-from benchmarks.models.case import AS_WRITTEN
 from planner import Cluster, DoesNotFit, Microbatches, PlannerError
 from planner.backend import Optimization
 from planner_cpu import CpuBackend
-from tests.helpers import SLOW_CPU, array, assert_same, mesh_of, shaped
+from tests.helpers import AS_WRITTEN, SLOW_CPU, array, assert_same, mesh_of, shaped
 from tests.transforms.running import flops_by_phase
 
 ADAM, GIB = optax.adam(1e-3), 2**30

@@ -9,9 +9,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import planner
-from benchmarks.models.case import AS_WRITTEN
 from planner.backend.compiled import read_peak
-from tests.helpers import array, check, mesh_of, shaped
+from tests.helpers import AS_WRITTEN, array, check, mesh_of, shaped
 from tests.storage.steps import no_solve
 
 MESH = planner.Cluster("tpu-v6e", num_devices=16).with_mesh(x=16).jax_mesh()

@@ -7,11 +7,10 @@ import optax
 import pytest
 
 import planner
-from benchmarks.models.case import AS_WRITTEN
 from planner.graph.build import build_graph
 from planner.transforms.casts import hoist_casts
 from planner.transforms.scatters import fold_scatters
-from tests.helpers import abstract_mesh, array, bytes_by_kind, check, plain, shaped
+from tests.helpers import AS_WRITTEN, abstract_mesh, array, bytes_by_kind, check, plain, shaped
 
 LAYERS, WIDTH = 4, 64
 
