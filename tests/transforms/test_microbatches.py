@@ -68,12 +68,18 @@ def branching(w, x):
     ).mean()
 
 
+def trimmed(w, x):
+    return jnp.square(model(w, x[:8])).mean()
+
+
 def pooled(w, x):
     hidden = lax.reduce_window(x @ w["a"], -np.inf, lax.max, (1, 2, 1), (1, 2, 1), "VALID")
     return jnp.square(hidden @ w["b"]).mean()
 
 
-@pytest.mark.parametrize("loss", [masked_mean, with_dropout, flattened, tied, branching, pooled])
+@pytest.mark.parametrize(
+    "loss", [masked_mean, with_dropout, flattened, tied, branching, pooled, trimmed]
+)
 def test_all_products_run_in_parts(loss, quick_compiles):
     plan = check(
         jax.value_and_grad(loss), WEIGHTS, X, mesh=mesh_of(2), constraints=[Microbatches(4)]

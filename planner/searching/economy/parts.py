@@ -1,7 +1,11 @@
 """Finds the batch and the loss that could run in parts, and guesses what the parts would send."""
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
+
+import jax.numpy as jnp
 
 from planner import text, tuning
 from planner.analysis.roles import Role, Roles
@@ -9,6 +13,7 @@ from planner.backend.optimization import MICROBATCHING, OVERLAP
 from planner.errors import PlannerError
 from planner.frontend.constraints import Microbatches
 from planner.frontend.request import PlanRequest
+from planner.graph.names import Names
 from planner.hardware.collectives import ALL_GATHER
 from planner.transforms.microbatches.cuts import Cutter, TimeCut
 from planner.transforms.variant import Variant
@@ -54,7 +59,7 @@ class Parts:
                 f"{wish!r} finds no batch in {self.request.options.name}: no argument has a "
                 "dimension along which any of its operations could run in parts. Drop it."
             )
-        path = self.request.paths[self.roles.values.index(cut.value)]
+        path = Names(cutter.graph, self.request.paths).of(cut.value)
         raise PlannerError(
             f"{wish!r} does not divide the batch of {text.printable(path)}, which is "
             f"{cutter.length(cut)}. Give a count that does."
@@ -110,7 +115,7 @@ class Parts:
 
     @functools.cached_property
     def _seeds(self) -> list[tuple[int, int]]:
-        """Arguments' numbers and dimensions: the batch or, with no products to tell it by, the
+        """Values and their dimensions: the arguments' batch or, with no products to tell it by, the
         leading ones of what is no weight. Inputs come before state, and large before small."""
         roles, graph = self.roles, self.roles.graph
         kinds = [graph.types[value] for value in roles.values[: len(graph.arguments)]]
@@ -124,4 +129,17 @@ class Parts:
             found, key=lambda each: (each[0] in roles.state, -kinds[each[0]].nbytes)
         ):
             seeds.setdefault((kinds[n], d), (n, d))
-        return [(n, d) for n, d in seeds.values() if kinds[n].shape[d] > 1][:_SEEDS]
+        given = [(roles.values[n], d) for n, d in seeds.values() if kinds[n].shape[d] > 1]
+        return [*given[:_SEEDS], *itertools.islice(self._made_batches(), 1)]
+
+    def _made_batches(self) -> Iterator[tuple[int, int]]:
+        """For a step that trims or joins its inputs first: its own values that have the batch."""
+        graph = self._cutter(()).graph
+        for op in graph.ops:
+            for value in op.results if op.primitive and not op.scope else ():
+                is_activation = not graph.types[value].opaque and jnp.issubdtype(
+                    graph.types[value].dtype, jnp.floating
+                )
+                if is_activation and self.roles.graph.producers[value] >= 0:
+                    dims = self.roles.usage.batch_dims(value)
+                    yield from ((value, d) for d in dims if graph.types[value].shape[d] > 1)

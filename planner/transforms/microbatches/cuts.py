@@ -47,15 +47,13 @@ class Cutter:
         return looped(self.graph, *found, cut.count) if found else self.graph
 
     def batch(self, seeds: Iterable[tuple[int, int]], count: int | None = None) -> TimeCut | None:
-        """Of some arguments' dimensions, the one whose loop holds most.
+        """Of some values' dimensions, the one whose loop holds most.
 
         The parts are `count`, or else the fewest that there can be.
         """
         cuts = []
-        for argument, dim in seeds:
-            length = self.graph.types[
-                value := self.graph.at_edge(self.graph.arguments[argument])
-            ].shape[dim]
+        for value, dim in seeds:
+            length = self.graph.types[value].shape[dim]
             cut = TimeCut(
                 value, dim, count or next(n for n in range(2, length + 1) if length % n == 0)
             )
