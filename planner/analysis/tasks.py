@@ -16,6 +16,7 @@ from planner.analysis.program import Program
 from planner.graph.ir import EdgeKind, Graph, Op, Phase, Type
 from planner.hardware import matmuls
 from planner.hardware.costs import CostModel
+from planner.hardware.profile import Profile
 from planner.rules.factors import Dim, OpShardingRule, Work, joined
 
 _Positions = tuple[int, ...]
@@ -113,8 +114,7 @@ class Task:
         return matmuls.MatmulShape(batch, left / batch / depth, right / batch / depth, depth)
 
     def _host_seconds(self, costs: CostModel) -> float:
-        bandwidth = costs.topology.profile.host_bandwidth or tuning.HOST_BANDWIDTH
-        return self.operands[0].nbytes / bandwidth
+        return self.operands[0].nbytes / host_bandwidth(costs.topology.profile)
 
     def least_seconds(self, costs: CostModel, devices: int) -> float:
         """A bound on its time: as if it could be split evenly over all devices."""
@@ -132,6 +132,11 @@ class Task:
         count = blocks(range(len(self.rule.sizes)))
         seconds = costs.compute_seconds(self.flops / count, nbytes / count, self.dtype)
         return float((seconds + self.element_seconds * (elements / count))[0]) + self.rule.seconds
+
+
+def host_bandwidth(profile: Profile) -> float:
+    """Bytes a second between a device and its host, whether or not the profile says."""
+    return profile.host_bandwidth or tuning.HOST_BANDWIDTH
 
 
 def find_tasks(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from planner import tuning
 from planner.analysis.roles import Role, Roles
+from planner.analysis.tasks import host_bandwidth
 from planner.backend.optimization import RECOMPUTATION
 from planner.frontend.constraints import Microbatches
 from planner.graph.ir import Phase
@@ -204,7 +205,7 @@ class Economy:
         parked, nbytes = self._parked(self.host)
         graph = guess.variant.cutter(self.request).graph  # a loop may now read some of it
         parked = tuple(each for each in parked if can_park(graph, *each))
-        seconds = 2 * nbytes / (self.target.profile.host_bandwidth or tuning.HOST_BANDWIDTH)
+        seconds = 2 * nbytes / host_bandwidth(self.target.profile)
         variant = guess.variant._replace(parked=parked)
         return Guess(variant, guess.seconds + seconds, guess.peak - nbytes, is_bound=True)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from planner import tuning
+from planner.analysis.tasks import host_bandwidth
 from planner.graph.ir import EdgeKind, Graph
 from planner.searching.economy.footprint import Footprint
 from planner.searching.economy.minimum_cut import CutNetwork, Item
@@ -83,7 +84,9 @@ class Ledger:
         """With all that `host_bytes` hold offloaded, however long that takes."""
         hosted = self._offloaded(self._least, host_bytes, hidden=False)
         policy = self._policy(self._least, hosted, is_bound=True)
-        moved = 2 * sum(map(self._bytes, hosted)) / self.devices / self._host_bandwidth
+        moved = (
+            2 * sum(map(self._bytes, hosted)) / self.devices / host_bandwidth(self.target.profile)
+        )
         return policy._replace(seconds=policy.seconds + moved)
 
     def best(self, goal: float, host_bytes: float = 0) -> Policy | None:
@@ -244,10 +247,6 @@ class Ledger:
             extra[self._owners.get(item) or self._segment(item)] -= self._bytes(item) - staged
         return float((self._base + self._holds @ [extra[each] for each in self._needed]).max())
 
-    @property
-    def _host_bandwidth(self) -> float:
-        return self.target.profile.host_bandwidth or tuning.HOST_BANDWIDTH
-
     def _offloaded(
         self, accounts: Mapping[Segment, _Account], host_bytes: float, *, hidden: bool = True
     ) -> set[Item]:
@@ -261,7 +260,9 @@ class Ledger:
                 seconds = (
                     self._least[segment].seconds * trips / (self.graph.runs[pair.backward] or 1)
                 )
-                room = tuning.LINK_SHARE * seconds * self._host_bandwidth * self.devices
+                room = (
+                    tuning.LINK_SHARE * seconds * host_bandwidth(self.target.profile) * self.devices
+                )
             for item in accounts[segment].items:
                 is_own = (self._owners.get(item) or self._segment(item)) == segment
                 is_large = pair.types[item[1]].nbytes >= tuning.LEAST_OFFLOADED * self.devices
