@@ -31,7 +31,12 @@ from planner.backend.compiled import read_peak
 STEPS = 9
 _1B: dict[str, Any] = {"width": 2048, "hidden": 8192, "heads": 32, "kv_heads": 8, "head_dim": 64}
 _1B |= {"vocab": 32_768}
+_LONG = llama.Config(**_1B, layers=8, batch=32, sequence=512)
 CONFIGS: dict[str, tuple[str, Any]] = {
+    "llama, with room": ("llama", _LONG),
+    "llama, recomputed": ("llama", _LONG),
+    "llama, offloaded": ("llama", _LONG),
+    "llama, in parts": ("llama", _LONG),
     "mlp": ("mlp", mlp.Config(layers=4, width=4096, batch=16_384)),
     "llama, scanned": ("llama", llama.Config(**_1B, layers=16, batch=4, sequence=2048)),
     "llama, unrolled": (
@@ -59,6 +64,11 @@ CONFIGS: dict[str, tuple[str, Any]] = {
         recommender.Config((2**22, 2**20, 2**16, 2**10), 128, 13, (512,), (1024, 512), 65_536),
     ),
 }
+OPTIONS: dict[str, dict[str, Any]] = {
+    "llama, recomputed": {"memory_limit": "15GiB", "disable": ["offload", "microbatching"]},
+    "llama, offloaded": {"memory_limit": "15GiB", "disable": ["microbatching"]},
+    "llama, in parts": {"constraints": [planner.Microbatches(4)]},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +95,9 @@ def run_model(name: str, shrunk: bool, folder: Path, *, keep: bool) -> Row:
     device = jax.devices()[0]
     mesh = jax.sharding.Mesh([device], ("x",))
     case = build(config, abstract=True)
+    options = OPTIONS.get(name, {}) | {"donate_argnums": case.donate_argnums}
     step, repriced = (
-        planner.search(case.step, mesh, donate_argnums=case.donate_argnums, profile=profile)
+        planner.search(case.step, mesh, profile=profile, **options)
         for profile in (None, folder / "measured.toml")
     )
     plan = step.plan(*case.args)
@@ -99,6 +110,7 @@ def run_model(name: str, shrunk: bool, folder: Path, *, keep: bool) -> Row:
         seconds.append(time.perf_counter() - start)
     allocated = (device.memory_stats() or {}).get("peak_bytes_in_use")
     if keep:
+        (folder / f"{name}.txt").write_text(plan.explain())
         (folder / f"{name}.hlo").write_text(compiled.as_text() or "")
         with jax.profiler.trace(folder / name):
             jax.block_until_ready(step(state, *others))
@@ -149,7 +161,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, "-c", "import planner.cli as c; raise SystemExit(c.main())"]
         command += ["profile", "measure", "-o", str(folder / "measured.toml")]
-        subprocess.run([*command, "--budget", "15" if arguments.shrunk else "75"], check=True)
+        subprocess.run([*command, "--budget", "15" if arguments.shrunk else "45"], check=True)
         rows, keep = [], arguments.keep is not None
         for name in arguments.models:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -1,6 +1,8 @@
 import functools
+import gc
 import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 # tests/gpu runs with `PLANNER_TEST_PLATFORMS=cuda,cpu`.
@@ -13,6 +15,15 @@ from planner.api import planning
 from planner.backend import registry
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(autouse=True)
+def room_for_machine_code():
+    """Each compiled kernel maps memory, and Linux refuses a process more than 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 15_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
