@@ -66,7 +66,7 @@ def _leaner(bargain: Bargain, fit: MemoryFit) -> Iterator[Variant]:
         variants.append(written.variant)
         graph = written.variant.rewritten(fit.request)
         variants += [written.variant._replace(interleaved=True)] * (interleave(graph) is not graph)
-    return (each for each in dict.fromkeys(variants) if each != own)
+    return (each for each in dict.fromkeys(variants) if each not in {own, *bargain.failed})
 
 
 def _smallest(fits: list[MemoryFit]) -> MemoryFit:

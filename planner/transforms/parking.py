@@ -9,7 +9,10 @@ from planner.graph.ir import Graph, OpKind
 
 
 def park(graph: Graph, state: Mapping[int, int]) -> Graph:
-    """`state` has the number of the result that replaces each argument which is to move."""
+    """`state` has the number of the result that replaces each argument which is to move.
+
+    Those that cannot are passed over, as when a saved plan is for another program.
+    """
     editor, results = Editor(graph), len(graph.results)
     state = {a: r for a, r in state.items() if r < results and can_park(graph, a, r)}
     waiting = {graph.at_edge(graph.arguments[argument]) for argument in state}

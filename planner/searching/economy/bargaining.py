@@ -11,6 +11,7 @@ from planner.searching.economy.guesses import Economy, Guess
 from planner.searching.fit import MemoryFit
 from planner.searching.preparation import Prepared, prepare
 from planner.searching.rents import gathered_ahead
+from planner.transforms.variant import Variant
 from planner.tuning import BUDGETS
 
 _TRIES = 4
@@ -25,13 +26,27 @@ class Bargain:
         self.goal, self._retreats = self.economy.first_goal(limit), 0
         self._too_much = math.inf
         """The least peak of a guess that was no gain, for want of memory."""
-        goals = dict.fromkeys((self.goal, (self.goal + limit) / 2, limit))
-        found = next(filter(None, map(self.economy.on_device, goals)), [])[:1]
-        if (written := self.economy.as_written(self.economy.forced)).peak <= limit:
-            found.append(written)
-        found = found or self.economy.guesses(self.goal) or self.economy.guesses(limit)
-        self.guess = min(found, key=lambda each: each.seconds) if found else self.economy.leanest
+        self.guess = self._first(limit)
         """The best so far."""
+        self.failed: set[Variant] = set()
+        """Those for which no plan fits the limit."""
+
+    def _first(self, limit: int) -> Guess:
+        """The quickest for the most careful goal that has any. Parts that split examples can cost
+        far more than is guessed, so a bolder goal without them goes first."""
+        economy, found = self.economy, list[Guess]()
+        for goal in dict.fromkeys((self.goal, (self.goal + limit) / 2, limit)):
+            guesses = economy.on_device(goal)
+            whole = [
+                x for x in guesses if not any(map(economy.parts.splits_examples, x.variant.cuts))
+            ]
+            found = whole[:1] or found or guesses[:1]
+            if whole:
+                break
+        if (written := economy.as_written(economy.forced)).peak <= limit:
+            found.append(written)
+        found = found or economy.guesses(self.goal) or economy.guesses(limit)
+        return min(found, key=lambda each: each.seconds) if found else economy.leanest
 
     def prepared(self, request: PlanRequest, guess: Guess | None = None) -> Prepared:
         """By default that of the best guess so far."""
@@ -66,6 +81,8 @@ class Bargain:
             fit = self._search(fit, prepare(fit.request, self.guess.variant))
             found = fit.within(limit)
         while found is None and (fit.host_share or self.guess != self.economy.leanest):
+            if not fit.host_share and limit == fit.limit:
+                self.failed.add(self.guess.variant)
             if fit.host_share:
                 self.economy.host = self.economy.host // (2 * fit.host_share)
                 self.guess = (
@@ -80,13 +97,15 @@ class Bargain:
             tried.add(self.guess.variant)
             fit = self._search(fit, prepare(fit.request, self.guess.variant))
             found = fit.within(limit)
-        guess = self.guess
+        guess, squeezed = self.guess, None
         for _ in range(BUDGETS.economies):
             if found is None or fit.rounds.timed_out or fit.rounds.deadline.left() < 2 * seconds:
                 break
-            hopes = [
-                each for each in self._hopes(guess, found, limit) if each[1].variant not in tried
-            ]
+            if squeezed is None:
+                squeezed = _squeezed(fit, found, limit)
+            waiting = self._spare_the_link(guess, found)
+            hopes = self._hopes(guess, found, limit, waiting, squeezed)
+            hopes = [each for each in hopes if each[1].variant not in tried]
             hope, other = min(hopes, key=lambda each: each[0], default=(math.inf, guess))
             if hope >= (1 - BUDGETS.gain) * found.seconds:
                 break
@@ -99,9 +118,11 @@ class Bargain:
             draft = second.within(limit, found.seconds)
             second.rounds.optional = False
             if draft is not None and draft.seconds < (1 - BUDGETS.tolerance) * found.seconds:
-                fit, found, guess = second, draft, other
+                fit, found, guess, squeezed = second, draft, other, None
             elif other.peak > guess.peak:
                 self._too_much = min(self._too_much, other.peak)
+            else:
+                squeezed /= 2
         self.guess = guess
         return fit
 
@@ -122,29 +143,45 @@ class Bargain:
         self.economy.host = min(self.economy.host, int(held * hidden**2))
         return waiting
 
-    def _hopes(self, guess: Guess, found: DraftPlan, limit: int) -> list[tuple[float, Guess]]:
-        """Other guesses, each with the time that its plan might have."""
-        economy, extra = self.economy, found.seconds - guess.seconds
-        waiting = self._spare_the_link(guess, found)
-        extra -= waiting
-        spare = limit - found.peak_bytes + gathered_ahead(found)
-        goal = min(guess.peak + spare - BUDGETS.gain * limit, (guess.peak + self._too_much) / 2)
-        goal, hopes = max(goal, guess.peak), []
-        if guess.is_bound or guess.variant.cuts or waiting:
-            hopes += [(each.seconds + extra, each) for each in economy.guesses(goal)]
-        if guess.variant.parked or guess.variant.cuts != economy.forced:
+    def _hopes(
+        self, guess: Guess, found: DraftPlan, limit: int, waiting: float, squeezed: float
+    ) -> list[tuple[float, Guess]]:
+        """Other guesses, each with the time that its plan might have.
+
+        That is its own time, corrected by how far `found` was from `guess`, less what that was
+        `waiting` for the host. A guess that frees memory may win back what the limit has `squeezed`
+        out of the shardings. One with other parts may shed half of an excess; and if there was
+        none, its loops too may send less than was guessed.
+        """
+        economy, extra = self.economy, found.seconds - waiting - guess.seconds
+        spare, cuts = limit - found.peak_bytes + gathered_ahead(found), guess.variant.cuts
+        richer = min(guess.peak + spare - BUDGETS.gain * limit, (guess.peak + self._too_much) / 2)
+
+        def hope(other: Guess) -> float:
+            is_leaner = other.peak < guess.peak - BUDGETS.step * limit
+            if other.variant.cuts == cuts or not cuts:
+                return other.seconds + extra - squeezed * is_leaner
+            if extra < 0:
+                return other.seconds + other.sending * max(extra / (guess.sending or math.inf), -1)
+            return other.seconds + extra / 2
+
+        goals = [max(richer, guess.peak)] * bool(guess.is_bound or cuts or waiting)
+        if squeezed > 3 * BUDGETS.gain * found.seconds:
+            goals += [guess.peak - share * limit for share in (0.1, 0.3)]
+        others = [each for goal in goals for each in economy.guesses(goal)]
+        if guess.variant.parked or cuts != economy.forced:
             # Such a plan says little of the memory that one without parts would have to spare.
             boldest = min(limit, self._too_much - BUDGETS.step * limit)
-            others = (x for x in economy.guesses(boldest) if x.variant.cuts != guess.variant.cuts)
-            hopes += [(each.seconds + max(extra, 0), each) for each in others]
-        is_full = found.peak_bytes > tuning.FULL * limit
-        if extra > 3 * BUDGETS.gain * found.seconds and (is_full or guess.variant.cuts):
-            # Shardings may have had to save memory, or the parts may send more than was expected.
-            goals = [goal, *(guess.peak - share * limit for share in (0.1, 0.3) if is_full)]
-            for each in (each for goal in goals for each in economy.guesses(goal)):
-                if (
-                    each.peak < guess.peak - BUDGETS.step * limit
-                    or each.variant.cuts != guess.variant.cuts
-                ):
-                    hopes.append((each.seconds + extra / 2, each))
-        return hopes
+            others += [each for each in economy.guesses(boldest) if each.variant.cuts != cuts]
+        return [(hope(each), each) for each in others]
+
+
+def _squeezed(fit: MemoryFit, found: DraftPlan, limit: int) -> float:
+    """The seconds that its shardings would save in half as much memory again."""
+    least = (1 - 3 * BUDGETS.gain) * found.seconds
+    if found.peak_bytes < tuning.FULL * limit or fit.rounds.space.least_seconds > least:
+        return 0.0
+    if len(fit.rounds.axes) > 2:  # asking would take as long as trying
+        return (found.seconds - fit.rounds.space.least_seconds) / 2
+    roomy = fit.within(limit * 3 // 2)
+    return max(found.seconds - roomy.seconds, 0.0) if roomy else 0.0

@@ -33,6 +33,8 @@ class Guess(NamedTuple):
     peak: float
     is_bound: bool = False
     """Whether more memory would make it quicker."""
+    sending: float = 0.0
+    """The part of `seconds` that its loops are expected to send, which is the least certain."""
 
 
 class Economy:
@@ -137,8 +139,8 @@ class Economy:
         variant, footprint = self.plain._replace(cuts=cuts), self.footprint
         if cuts:
             footprint = Footprint.of(prepare(self.request, variant).workload, self.devices)
-        seconds = footprint.seconds + self.parts.sending(cuts, footprint.seconds)
-        return Guess(variant, seconds, footprint.peak)
+        sending = self.parts.sending(cuts, footprint.seconds)
+        return Guess(variant, footprint.seconds + sending, footprint.peak, sending=sending)
 
     def _new_ledger(self, cuts: Cuts, halving: Halving | None = None) -> Ledger | None:
         variant, request = self.plain._replace(cuts=cuts, halving=halving), self.request
@@ -152,9 +154,10 @@ class Economy:
 
     def _guess(self, cuts: Cuts, policy: Policy, halving: Halving | None = None) -> Guess:
         variant = self.plain._replace(cuts=cuts, halving=halving, keeping=policy.keeping)
-        seconds = policy.seconds + self.parts.sending(cuts, policy.seconds)
-        seconds *= 1 + BUDGETS.gain + tuning.OFFLOAD_GAIN * bool(policy.keeping.offloaded)
-        return Guess(variant, seconds, policy.peak, policy.is_bound)
+        sending = self.parts.sending(cuts, policy.seconds)
+        handicap = 1 + BUDGETS.gain + tuning.OFFLOAD_GAIN * bool(policy.keeping.offloaded)
+        seconds = (policy.seconds + sending) * handicap
+        return Guess(variant, seconds, policy.peak, policy.is_bound, sending)
 
     def _batches(self, goal: float, to_beat: float) -> list[Cuts]:
         """The likeliest counts of microbatches, by scaling the whole batch's activations."""
@@ -207,7 +210,7 @@ class Economy:
         parked = tuple(each for each in parked if can_park(graph, *each))
         seconds = 2 * nbytes / host_bandwidth(self.target.profile)
         variant = guess.variant._replace(parked=parked)
-        return Guess(variant, guess.seconds + seconds, guess.peak - nbytes, is_bound=True)
+        return Guess(variant, guess.seconds + seconds, guess.peak - nbytes, True, guess.sending)
 
 
 def _seconds(guess: Guess) -> float:

@@ -60,6 +60,7 @@ class Ledger:
         self.graph, self.cuts = graph, find_cuts(graph, pairs)
         self._cuts = [own_cuts(graph, pair, self.cuts) for pair in pairs]
         self.pairs = list(map(segmented, pairs, self._cuts))
+        self._bytes = functools.cache(self._all_bytes)
         self._needed: dict[Segment, list[int]] = defaultdict(list)
         for index, pair in enumerate(self.pairs):
             for number in pair.needed:
@@ -79,6 +80,7 @@ class Ledger:
         self._owners = {i: s for s, each in sorted(self._least.items()) for i in each.items}
         self._network = CutNetwork(self.pairs, self._running, self._keep_costs)
         self._moments()
+        self.best = functools.cache(self._best)
 
     def leanest(self, host_bytes: float = 0) -> Policy:
         """With all that `host_bytes` hold offloaded, however long that takes."""
@@ -89,7 +91,7 @@ class Ledger:
         )
         return policy._replace(seconds=policy.seconds + moved)
 
-    def best(self, goal: float, host_bytes: float = 0) -> Policy | None:
+    def _best(self, goal: float, host_bytes: float = 0) -> Policy | None:
         """The quickest whose peak is at most `goal`, with up to `host_bytes` offloaded."""
 
         def fits(accounts: Mapping[Segment, _Account]) -> bool:
@@ -180,7 +182,7 @@ class Ledger:
     def _segment(self, item: Item) -> Segment:
         return item[0], segment_of(self.pairs[item[0]], self._cuts[item[0]], item[1])
 
-    def _bytes(self, item: Item) -> int:
+    def _all_bytes(self, item: Item) -> int:
         """On all devices, and of all trips."""
         pair = self.pairs[item[0]]
         kind, trips = pair.types[item[1]], self.graph.scopes[pair.forward].trips

@@ -106,9 +106,12 @@ class Parts:
         extra = exposed(cut.count) - exposed(1)
         if 10 * weights <= tuning.GATHERED_SHARE * self.request.options.memory_limit:
             extra = min(extra, cut.count * 12 * weights / target.profile.memory_bandwidth)
+        return extra + tuning.SPLIT_EXAMPLES * seconds * self.splits_examples(cut)
+
+    def splits_examples(self, cut: TimeCut) -> bool:
+        """Whether the devices could each take whole examples of the batch, but not of a part."""
         length = 0 if cut.is_loss else self._cutter(()).length(cut)
-        is_spread = length % self.devices == 0 and length // cut.count % self.devices != 0
-        return extra + tuning.SPLIT_EXAMPLES * seconds * is_spread
+        return length % self.devices == 0 and length // cut.count % self.devices != 0
 
     def _cutter(self, cuts: Cuts) -> Cutter:
         return self.plain._replace(cuts=cuts).cutter(self.request)
