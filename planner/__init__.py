@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `_HOMES`
     from planner.frontend.constraints import Like as Like
     from planner.frontend.constraints import Microbatches as Microbatches
     from planner.frontend.constraints import Pin as Pin
+    from planner.frontend.constraints import Pipeline as Pipeline
     from planner.frontend.constraints import Trips as Trips
     from planner.hardware.profile import Profile as Profile
     from planner.rules.registry import register_rule as register_rule
@@ -48,6 +49,7 @@ _HOMES = {
     "Microbatches": "frontend.constraints",
     "Optimization": "backend.optimization",
     "Pin": "frontend.constraints",
+    "Pipeline": "frontend.constraints",
     "Plan": "api.plan",
     "Planned": "api.planned",
     "PlannerError": "errors",

@@ -38,6 +38,11 @@ class Budgets:
     economies: int = 3
     """Further choices of what to keep that are searched, after the first that fits."""
 
+    pipeline_meshes: int = 2
+    """The meshes and axes on which a pipeline is searched."""
+    pipeline_counts: int = 3
+    """The counts of microbatches that are searched on each."""
+
     room: tuple[float, float] = (0.02, 0.1)
     """The share of memory that must be at stake for a search that leaves more of it free: on up to
     two axes, and on more, where a search takes many rounds."""
@@ -90,6 +95,15 @@ SPLIT_EXAMPLES = 0.1
 """The share of a step that it is taken to cost if a microbatch has fewer examples than devices."""
 FULL = 0.85
 """A plan that takes this share of the limit may have passed over quicker shardings for it."""
+
+# Pipelines
+
+PIPELINE_GAIN = 0.05
+"""The least share of a step that a pipeline must save. It changes where the state lies."""
+PIPELINE_NOTED = 0.2
+"""The outlook is rough. A pipeline that cannot be made is mentioned if it promises this share."""
+TICK_TRAFFIC = 2, 14
+"""The bytes that a tick moves for each weight, without and with a backward pass."""
 
 # The ILP
 

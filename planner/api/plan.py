@@ -76,6 +76,12 @@ class Plan:
         return self._data.variant.microbatches
 
     @property
+    def pipeline_axis(self) -> str | None:
+        """The mesh axis that a pipeline's stages lie along, or `None` if the plan has none."""
+        pipeline = self._data.variant.pipeline
+        return pipeline.axis if pipeline else None
+
+    @property
     def gap(self) -> float | None:
         """By what share of its time another plan could be quicker, at most; or `None`."""
         return self._data.gap

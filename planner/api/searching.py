@@ -64,7 +64,7 @@ def search(  # type: ignore[misc]
       device: Must be `None`, since the mesh says where the function runs.
       compiler_options: XLA options, which override the backend's.
       constraints: `Pin`, `BatchOn`, `DataParallel`, `Forbid`, `Like`, `IgnoreAnnotations`,
-        `Trips` and `Microbatches`.
+        `Trips`, `Microbatches` and `Pipeline`.
       backend: A name or a `Backend`. By default the profile's, or else the devices'.
       profile: A name, a path or a `Profile`. By default the devices'.
       memory_limit: For one device, in bytes or like "14GiB". By default what the runtime hands

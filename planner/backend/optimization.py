@@ -14,6 +14,7 @@ DEFERRED_REDUCTION = "deferred_reduction"
 RECOMPUTATION = "recomputation"
 MICROBATCHING = "microbatching"
 OFFLOAD = "offload"
+PIPELINING = "pipelining"
 USER_OPTIONS = "compiler_options"
 """The name under which the compile hook gets the user's own options, last."""
 KNOWN: tuple[str, ...] = (
@@ -23,7 +24,7 @@ KNOWN: tuple[str, ...] = (
     COLLECTIVE_MATMUL,
     DEFERRED_REDUCTION,
 )
-KNOWN += (RECOMPUTATION, MICROBATCHING, OFFLOAD)
+KNOWN += (RECOMPUTATION, MICROBATCHING, OFFLOAD, PIPELINING)
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Optimization:
     - "deferred_reduction": a partial sum may be carried through a loop and reduced after it.
     - "recomputation": the search chooses what a backward pass keeps and what it computes again.
     - "microbatching": a batch, or a large loss, may run in parts.
+    - "pipelining": scans over layers may become a pipeline along one axis of the mesh.
     - "offload": activations and an optimizer's state may wait in the host's memory. If the runtime
       pins only so much of that, `threshold_bytes` is one device's share.
 
@@ -72,5 +74,6 @@ REWRITES = (
     Optimization(DEFERRED_REDUCTION, "A sum over a loop is reduced once, after it."),
     Optimization(RECOMPUTATION, "Activations are kept or computed again, as memory allows."),
     Optimization(MICROBATCHING, "A batch or a loss that takes too much memory runs in parts."),
+    Optimization(PIPELINING, "Across a slow link, scanned layers become the stages of a pipeline."),
 )
 """Those that only change the program, and so need nothing of a compiler."""

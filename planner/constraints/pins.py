@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 from planner.analysis.batches import Batch, Followed, follow
 from planner.analysis.program import Program
 from planner.analysis.roles import Roles
+from planner.analysis.stages import stage_factors
 from planner.constraints import paths
 from planner.constraints.demands import Demands, Wanted
 from planner.constraints.paths import Leaf
@@ -124,6 +125,9 @@ class _Pins:
         for index, marks in self._followed.factors.items():
             if rules[index].fixed is None and graph.ops[index].edge not in results:
                 fixed[index] = {factor: batch.axes for factor, batch in marks.items()}
+        for index, factor, axis in stage_factors(self.program):
+            fixed[index] = {f: x for f, x in fixed.get(index, {}).items() if axis not in x}
+            fixed[index][factor] = (axis,)
         for edge, (wanted, _) in self.wanted.items():
             (index,) = graph.edge_ops[edge]
             (dims,) = rules[index].operands + rules[index].results

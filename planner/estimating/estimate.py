@@ -25,6 +25,7 @@ from planner.frontend.constraints import (
     Forbid,
     IgnoreAnnotations,
     Microbatches,
+    Pipeline,
 )
 from planner.frontend.request import Given, PlanRequest
 from planner.graph import sources
@@ -37,7 +38,7 @@ from planner.sharding.specs import TensorSharding
 from planner.transforms.variant import Variant
 
 _LISTED, _WORTH_A_NOTE = 3, 2**20
-NEEDS_A_SEARCH = (DataParallel, Forbid, IgnoreAnnotations, Microbatches)
+NEEDS_A_SEARCH = (DataParallel, Forbid, IgnoreAnnotations, Microbatches, Pipeline)
 """The constraints that are no shardings of arguments or results."""
 
 

@@ -152,10 +152,37 @@ class Microbatches:
         object.__setattr__(self, "count", _count("Microbatches' count", self.count, 1))
 
 
+@dataclass(frozen=True)
+class Pipeline:
+    """Makes a pipeline of the scans over layers, whose stages lie along the mesh's `axis`.
+
+    Without `microbatches`, the search chooses their count. It changes no result.
+    """
+
+    axis: str
+    microbatches: int | None = None
+
+    def __post_init__(self) -> None:
+        fields.text("Pipeline's axis", self.axis)
+        if self.microbatches is not None:
+            count = _count("Pipeline's microbatches", self.microbatches, 1)
+            object.__setattr__(self, "microbatches", count)
+
+
 def _count(what: str, count: Any, least: int) -> int:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < least:
         raise fields.wrong(what, count, f"a whole number of at least {least}")
     return int(count)
 
 
-Constraint = Pin | BatchOn | DataParallel | Forbid | Like | IgnoreAnnotations | Trips | Microbatches
+Constraint = (
+    Pin
+    | BatchOn
+    | DataParallel
+    | Forbid
+    | Like
+    | IgnoreAnnotations
+    | Trips
+    | Microbatches
+    | Pipeline
+)

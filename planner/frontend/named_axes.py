@@ -7,7 +7,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from planner.errors import PlannerError
-from planner.frontend.constraints import BatchOn, Constraint, Like, Pin
+from planner.frontend.constraints import BatchOn, Constraint, Like, Pin, Pipeline
 from planner.graph.ir import spec_axes
 from planner.target.cluster import Cluster
 from planner.target.shapes import NAMES
@@ -42,6 +42,7 @@ def named_rank(constraints: Sequence[Constraint], shardings: Any) -> int:
     """How many axes a mesh needs, to have all that are named."""
     specs = [(repr(each), each.spec) for each in constraints if isinstance(each, Pin)]
     specs += [(repr(each), jax.P(each.axes)) for each in constraints if isinstance(each, BatchOn)]
+    specs += [(repr(each), jax.P(each.axis)) for each in constraints if isinstance(each, Pipeline)]
     given = [each for each in jax.tree.leaves(shardings) if isinstance(each, PartitionSpec)]
     specs += [(f"The sharding {each}", each) for each in given]
     rank = 0

@@ -70,9 +70,11 @@ class Editor:
 
         They get the scope, the phase and the source line of `at`. `fn` may have no control flow.
         """
-        shapes = [jax.ShapeDtypeStruct(*self.types[value][:2]) for value in operands]
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # not the user's
-            part, first = build_graph(jax.make_jaxpr(fn)(*shapes)), len(self.types)
+        return self.inline(graph_of(fn, [self.types[value] for value in operands]), operands, at)[0]
+
+    def inline(self, part: Graph, operands: Sequence[int], at: Op) -> list[int]:
+        """The same for a function's graph, which may have several results."""
+        first = len(self.types)
         self.types += part.types
         self.constants |= {first + value: content for value, content in part.constants.items()}
         numbers = [*operands, *range(first + len(operands), len(self.types))]
@@ -81,7 +83,7 @@ class Editor:
                 ins, outs = (tuple(numbers[v] for v in side) for side in (op.operands, op.results))
                 eqn = op.eqn.replace(source_info=(at.eqn or at.located() or op.eqn).source_info)
                 self.add(Op(op.kind, ins, outs, at.scope, at.phase, at.context, eqn))
-        return numbers[part.ops[-1].operands[0]]
+        return [numbers[part.at_edge(edge)] for edge in part.results]
 
     def finish(self) -> Graph:
         """The new graph. A pass that may leave dead code should `prune` it."""
@@ -93,6 +95,13 @@ class Editor:
             scopes=tuple(self.scopes),
             edges=tuple(self.edges),
         )
+
+
+def graph_of(fn: Callable[..., Any], kinds: Sequence[Type]) -> Graph:
+    """That of a JAX function, for arrays of these types."""
+    shapes = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in kinds]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # not the user's
+        return build_graph(jax.make_jaxpr(fn)(*shapes))
 
 
 Replacement = tuple[Callable[..., Any], Sequence[int]]

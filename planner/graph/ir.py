@@ -30,6 +30,8 @@ class Type(NamedTuple):
     """Offloaded to the host's memory."""
     opaque: bool = False
     """A token, a reference or an empty array: nothing to lay out."""
+    stage: int | None = None
+    """In a pipeline: the dimension along which it has one array for each stage."""
 
     @property
     def size(self) -> int:
@@ -160,6 +162,10 @@ class Scope(NamedTuple):
     """Whether `trips` is known."""
     parts: bool = False
     """Whether the planner made it, to run on microbatches or on chunks of a loss."""
+    axis: str = ""
+    """For a pipeline's loop of ticks: the mesh axis that its stages lie along."""
+    busy: float = 1.0
+    """The share of such a loop's work that is of use. The rest is its bubble."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from jax.extend import source_info_util
 
 from planner.errors import PlannerError
 from planner.graph.ir import EdgeKind, Op, OpKind
+from planner.graph.replay import bind
 from planner.lowering.arrays import (
     constrain,
     fitted,
@@ -20,7 +21,6 @@ from planner.lowering.arrays import (
     take_step,
 )
 from planner.lowering.regions import Held, run_region
-from planner.lowering.replay import bind
 from planner.rules.elementwise import ARITHMETIC
 from planner.rules.factors import Dim, Dims
 from planner.schedule.instructions import (

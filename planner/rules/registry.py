@@ -12,6 +12,7 @@ from planner.errors import PlannerError
 from planner.graph.ir import Graph, Op, OpKind, Type
 from planner.graph.known import Frame
 from planner.rules import (
+    accumulate,
     attention,
     collectives,
     convolutions,
@@ -52,7 +53,7 @@ _OF_ARRAYS = (
     sparse,
     windows,
 )
-_OF_KERNELS = (attention, cudnn, manual, partitioned, shardable)
+_OF_KERNELS = (accumulate, attention, cudnn, manual, partitioned, shardable)
 BUILT_IN: dict[str, Callable[[Call], OpShardingRule]] = {
     name: rule for family in _OF_ARRAYS + _OF_KERNELS for name, rule in family.RULES.items()
 }

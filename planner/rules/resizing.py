@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 from planner.graph.ir import Type
 from planner.hardware.collectives import ALL_REDUCE
@@ -247,6 +247,10 @@ Unless it `wraps`, the rows that leave are lost and zeros come in, and `rows` ma
 roll_p.def_impl(_rolled)
 roll_p.def_abstract_eval(lambda array, **_: array)
 mlir.register_lowering(roll_p, mlir.lower_fun(_rolled, multiple_results=False))
+batching.primitive_batchers[roll_p] = lambda arrays, dims, *, axis, **params: (
+    roll_p.bind(*arrays, axis=axis + (dims[0] <= axis), **params),
+    dims[0],
+)
 
 
 def roll(call: Call) -> OpShardingRule:

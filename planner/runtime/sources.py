@@ -1,6 +1,7 @@
 """Where a plan comes from: a saved file, the cache, a search, or another process."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator
 
@@ -8,14 +9,9 @@ from planner import text
 from planner.distributed.together import plan_together
 from planner.estimating.estimate import estimated
 from planner.frontend.request import PlanRequest
-from planner.progress import Progress
 from planner.searching import plan_data
-from planner.searching.deadline import Deadline
-from planner.searching.economy.bargaining import Bargain
-from planner.searching.fit import MemoryFit
-from planner.searching.meshes.choice import chosen
 from planner.searching.plan_data import Measure, PlanData
-from planner.searching.variants import best_plan
+from planner.searching.search import searched
 from planner.storage.cache import cached
 from planner.storage.documents import Document
 from planner.storage.restoring import Outdated, TooLarge, restore, with_saved_layouts
@@ -34,16 +30,6 @@ def plan_for(request: PlanRequest) -> PlanData:
 
 
 def _found(request: PlanRequest, measure: Measure) -> PlanData:
-    def searched() -> PlanData:
-        with Progress(request.options.name) as progress:
-            if request.meshes is not None:
-                return chosen(request, progress, measure)
-            deadline = Deadline(request.options.time_limit)
-            bargain = Bargain(request)
-            return best_plan(
-                bargain, MemoryFit(bargain.prepared(request), deadline, progress), measure
-            )
-
     def restored(saved: Document, name: str, foreign: bool = False) -> PlanData:
         plan, limit = restore(request, saved, name, foreign=foreign), request.options.memory_limit
         if not plan.variant.as_jit and (peak := measure(plan) or 0) > limit:
@@ -59,7 +45,8 @@ def _found(request: PlanRequest, measure: Measure) -> PlanData:
         except Outdated as why:
             request = with_saved_layouts(request, request.options.saved[0], why)
     folder = request.options.cache_dir
-    return searched() if folder is None else cached(request, folder, restored, searched)
+    search = functools.partial(searched, request, measure)
+    return search() if folder is None else cached(request, folder, restored, search)
 
 
 @contextlib.contextmanager

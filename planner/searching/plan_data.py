@@ -8,6 +8,7 @@ from functools import cached_property
 from jax.sharding import Mesh
 
 from planner import tuning
+from planner.analysis.stages import busy_shares
 from planner.backend.compiled import read_peak
 from planner.frontend.boundary import Boundary
 from planner.frontend.limits import margin_note
@@ -87,7 +88,8 @@ class PlanData:
         graph, rules = self.schedule.graph, self.schedule.workload.program.rules
         runs = {each.instruction.op: each.runs for each in self.timeline.events}
         needed = (index for index in runs if graph.ops[index].phase is not Phase.RECOMPUTE)
-        return math.fsum(rules[index].flops * runs[index] for index in needed)
+        busy = busy_shares(graph)
+        return math.fsum(rules[n].flops * runs[n] * busy[graph.ops[n].scope] for n in needed)
 
     @cached_property
     def collectives(self) -> tuple[Collective, ...]:

@@ -14,7 +14,7 @@ from planner import text
 from planner.errors import DoesNotFit, PlannerError, PlannerWarning
 from planner.estimating.estimate import estimated
 from planner.frontend.boundary import Boundary
-from planner.frontend.constraints import Forbid, IgnoreAnnotations, Microbatches
+from planner.frontend.constraints import Forbid, IgnoreAnnotations, Microbatches, Pipeline
 from planner.frontend.request import PlanRequest
 from planner.frontend.signature import HOST
 from planner.graph.digest import jaxpr_digest, op_name
@@ -28,6 +28,8 @@ from planner.storage import saving
 from planner.storage.documents import Document
 from planner.storage.script import ScriptReader, factor_counts, write_script
 from planner.transforms.microbatches.cuts import TimeCut
+from planner.transforms.pipelines.layers import Obstacle
+from planner.transforms.pipelines.ticks import Staging
 from planner.transforms.residuals.halving import Halving
 from planner.transforms.residuals.keeping import Keeping
 from planner.transforms.variant import Variant
@@ -109,7 +111,8 @@ def _variant(saved: Document) -> Variant:
     flags = {field: saved["program"].get(field, False) for field in (*saving.FLAGS, "as_jit")}
     flags["narrow"] = saved["program"].get("narrow", True)
     trips = tuple(map(tuple, saved["program"].get("trips", ())))
-    cuts, halving, keeping, parked = (saved["program"].get(name, ()) for name in saving.CHOICES)
+    choices = (saved["program"].get(name, ()) for name in saving.CHOICES)
+    cuts, halving, keeping, pipeline, parked = choices
     return Variant(
         **flags,
         trips=trips,
@@ -117,6 +120,7 @@ def _variant(saved: Document) -> Variant:
         cuts=tuple(TimeCut(*each) for each in cuts),
         halving=Halving(*halving) if halving else None,
         keeping=Keeping(*map(tuple, keeping)) if keeping else None,
+        pipeline=Staging(*pipeline) if pipeline else None,
         parked=tuple(map(tuple, parked)),
     )
 
@@ -130,7 +134,10 @@ def _prepared(request: PlanRequest, saved: Document, name: str) -> Prepared:
     parked, arrays = dict(variant.parked), enumerate(request.signature.arrays)
     given = [saving.array_name(x._replace(host=x.host or n in parked)) for n, x in arrays]
     _check_arrays(name, "arguments", request.paths[:count], given, saved["arguments"])
-    prepared = prepare(request, variant)
+    try:
+        prepared = prepare(request, variant)
+    except Obstacle:  # it is another program, as the checks below will say
+        prepared = prepare(request, variant._replace(pipeline=None))
     made = [saving.array_name(array._replace(host=False)) for array in prepared.results]
     rows = [row | {"type": row["type"].removesuffix(" on the host")} for row in saved["results"]]
     _check_arrays(name, "results", request.paths[count:], made, rows)
@@ -289,6 +296,11 @@ def _check_demands(prepared: Prepared, plan: PlanData, name: str) -> None:
             f"{name} runs its batch in {plan.variant.microbatches} parts, against {counts[-1]!r}. "
             "Drop that, or search again."
         )
+    axis, count = plan.variant.pipeline and plan.variant.pipeline.axis, plan.variant.microbatches
+    for wish in [each for each in options.constraints if isinstance(each, Pipeline)][-1:]:
+        if wish.axis != axis or wish.microbatches not in (None, count):
+            has = f"a pipeline of {count} microbatches on {axis!r}" if axis else "no pipeline"
+            raise PlannerError(f"{name} has {has}, against {wish!r}. Drop that, or search again.")
     # Under a default limit it opens, and the compiler has its say if there are devices.
     limit = request.target.profile.memory_bytes if options.usable_bytes else options.memory_limit
     if plan.peak_bytes > limit:

@@ -17,7 +17,7 @@ from planner.transforms.variant import Variant
 
 FLAGS = ("annotations", "hoisted", "deferred", "interleaved", "narrow", "sunk")
 """Those of a `Variant` that a document states. One that it lacks is false, but for `narrow`."""
-CHOICES = ("cuts", "halving", "keeping", "parked")
+CHOICES = ("cuts", "halving", "keeping", "pipeline", "parked")
 """A variant's fields that a document states as lists, unless they are empty."""
 
 

@@ -14,6 +14,7 @@ from planner.analysis.program import Program
 from planner.graph.edit import Editor
 from planner.graph.ir import EdgeKind, Graph, Op, OpKind
 from planner.graph.scalars import SCALINGS, known_scalar, scales_terms
+from planner.rules.accumulate import accumulate_p
 from planner.rules.dtypes import has_room
 from planner.rules.factors import OpShardingRule
 from planner.rules.registry import RuleBook
@@ -136,11 +137,12 @@ class _Chains:
         graph, terms = self.graph, self.terms(unit)
         shape = graph.types[terms[0]].shape if terms else None
         result = graph.ops[unit[0]].results
+        is_slotted = graph.ops[unit[0]].primitive == accumulate_p.name
         if len(terms) > 1 and graph.types[result[0]].shape != shape:
             return False
         return bool(terms) and all(
             len(graph.uses[value]) == 1
-            and graph.types[value].shape == shape
+            and (is_slotted or graph.types[value].shape == shape)
             and has_room(graph.types[value].dtype)
             and (self.is_sum(value) or graph.producers[value] in self.alive)
             for value in terms

@@ -20,6 +20,7 @@ from planner.transforms.microbatches.cuts import Cutter, TimeCut
 from planner.transforms.padded_convolutions import fold_pads
 from planner.transforms.parking import park
 from planner.transforms.partial_sums import build_program
+from planner.transforms.pipelines.ticks import Staging, pipelined
 from planner.transforms.residuals.halving import Halving, halved
 from planner.transforms.residuals.keeping import Keeping, with_keeping
 from planner.transforms.residuals.pair import PassPair
@@ -59,6 +60,8 @@ class Variant(NamedTuple):
     """The scans that are cut in two after that."""
     keeping: Keeping | None = None
     """What backward passes keep. Without it, the user's checkpoints stand as they were written."""
+    pipeline: Staging | None = None
+    """The pipeline that the scans over layers become after that."""
     parked: tuple[tuple[int, int], ...] = ()
     """The numbers of the arguments that stay on the host, each with that of its result."""
 
@@ -79,13 +82,15 @@ class Variant(NamedTuple):
 
     @property
     def microbatches(self) -> int:
-        return next((cut.count for cut in self.cuts if not cut.is_loss), 1)
+        outer = next((cut.count for cut in self.cuts if not cut.is_loss), 1)
+        return outer * (self.pipeline.count if self.pipeline else 1)
 
     def rewritten(self, request: PlanRequest) -> Graph:
         """The request's graph after the transforms that come before `program`'s."""
         graph = self.cutter(request).graph
         if self.keeping:
             graph, _ = with_keeping(graph, self.pairs(request), self.keeping)
+        graph = pipelined(graph, self.pipeline) if self.pipeline else graph
         graph = park(graph, dict(self.parked)) if self.parked else graph
         return interleave(graph) if self.interleaved else graph
 

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import planner
 from planner.graph.build import build_graph
 from planner.graph.ir import OpKind
-from planner.lowering.replay import bind
+from planner.graph.replay import bind
 from planner.transforms.fixed_windows import fix_windows
 from planner.transforms.ghost_cells import drop_ghost_cells
 from tests.helpers import (

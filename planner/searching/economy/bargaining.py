@@ -11,6 +11,7 @@ from planner.searching.economy.guesses import Economy, Guess
 from planner.searching.fit import MemoryFit
 from planner.searching.preparation import Prepared, prepare
 from planner.searching.rents import gathered_ahead
+from planner.transforms.pipelines.ticks import Staging
 from planner.transforms.variant import Variant
 from planner.tuning import BUDGETS
 
@@ -21,8 +22,8 @@ _TRIES = 4
 class Bargain:
     """The choices for one request, and the searches that have been made of them on one mesh."""
 
-    def __init__(self, request: PlanRequest) -> None:
-        self.economy, limit = Economy(prepare(request)), request.options.memory_limit
+    def __init__(self, request: PlanRequest, staging: Staging | None = None) -> None:
+        self.economy, limit = Economy(prepare(request), staging), request.options.memory_limit
         self.goal, self._retreats = self.economy.first_goal(limit), 0
         self._too_much = math.inf
         """The least peak of a guess that was no gain, for want of memory."""
@@ -54,7 +55,7 @@ class Bargain:
         if guess.variant == self.economy.plain and request is written.request:
             return written
         is_bound = guess.is_bound and guess.variant != self.economy.plain
-        return prepare(request, guess.variant, may_hoist=not is_bound)
+        return prepare(request, guess.variant, may_hoist=not (is_bound or guess.variant.hoisted))
 
     def retreat(self, excess: float = 0.0, *, at_once: bool = False) -> bool:
         """Takes a leaner guess, after one that was `excess` bytes too large, if there is one."""
@@ -77,7 +78,7 @@ class Bargain:
         start = time.monotonic()
         found, tried = fit.within(limit), {self.guess.variant}
         seconds = time.monotonic() - start
-        if found is None and fit.prepared.variant.hoisted:
+        if found is None and fit.prepared.variant.hoisted > self.guess.variant.hoisted:
             fit = self._search(fit, prepare(fit.request, self.guess.variant))
             found = fit.within(limit)
         while found is None and (fit.host_share or self.guess != self.economy.leanest):

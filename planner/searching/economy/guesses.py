@@ -9,13 +9,18 @@ from planner import tuning
 from planner.analysis.roles import Role, Roles
 from planner.analysis.tasks import host_bandwidth
 from planner.backend.optimization import RECOMPUTATION
-from planner.frontend.constraints import Microbatches
+from planner.frontend.constraints import Pipeline
 from planner.graph.ir import Phase
 from planner.searching.economy.footprint import Footprint, gathered_bytes
 from planner.searching.economy.ledger import Ledger, Policy
 from planner.searching.economy.parts import Cuts, Parts
+from planner.searching.economy.staged import StagedLedger
+from planner.searching.pipelining import wishes
+from planner.searching.pipelining.outlook import Outlook
 from planner.searching.preparation import Prepared, prepare
 from planner.transforms.parking import can_park
+from planner.transforms.pipelines.layers import Obstacle
+from planner.transforms.pipelines.ticks import Staging
 from planner.transforms.residuals.halving import Halving
 from planner.transforms.variant import Variant
 from planner.tuning import BUDGETS
@@ -38,9 +43,12 @@ class Guess(NamedTuple):
 
 
 class Economy:
-    """The choices for one request. `written` is that request with none of them made."""
+    """The choices for one request. `written` is that request with none of them made.
 
-    def __init__(self, written: Prepared) -> None:
+    All guesses have the pipeline `staging`, or else the one that the user has asked for, if any.
+    """
+
+    def __init__(self, written: Prepared, staging: Staging | None = None) -> None:
         self.written, self.request = written, written.request
         self.target, self.plain = self.request.target, written.variant._replace(hoisted=False)
         self.devices, self.host = (
@@ -51,13 +59,42 @@ class Economy:
         self.footprint = Footprint.of(written.workload, self.devices)
         self.roles = Roles(written.workload.program, written.pairs)
         self.parts = Parts(self.request, self.plain, self.roles)
-        counts = [c.count for c in self.request.options.constraints if isinstance(c, Microbatches)]
-        self.is_open = not counts
+        count, wish = wishes.stated_count(self.request), wishes.wish_of(self.request)
+        self.other_stagings: Iterator[Staging] = iter(())
+        """Those with other counts that would also meet the user's wish."""
+        self.staging = staging or (self._wished(wish) if wish else None)
+        self.is_open = not (count or (wish and wish.microbatches))
         """Whether the search has a say in the count of microbatches."""
-        self.forced: Cuts = tuple(self.parts.forced(n) for n in counts[-1:] if n > 1)
+        self.forced: Cuts = ()
+        if count and count > 1 and not self.staging:
+            self.forced = (self.parts.forced(count),)
+        self.variant = functools.cache(self._variant)
         self.as_written = functools.cache(self._as_written)
         self._ledger = functools.cache(self._new_ledger)
         self._leanest = functools.cache(self._least)
+
+    def _wished(self, wish: Pipeline) -> Staging:
+        outlook, stages = Outlook(self.written.workload), self.target.mesh.shape[wish.axis]
+        counts = outlook.counts(self.target, wish.axis, self.footprint.seconds)
+        counts = [wish.microbatches] if wish.microbatches else counts
+        graph = self.plain.cutter(self.request).graph
+        self.other_stagings = wishes.allowed(graph, wish.axis, stages, counts)
+        try:
+            return next(self.other_stagings)
+        except Obstacle as obstacle:
+            raise wishes.refusal(wish, self.request, obstacle) from None
+
+    def _variant(self, cuts: Cuts) -> Variant:
+        """With the user's checkpoints. Each tick would repeat a cast, so a pipeline hoists them."""
+        variant, staging = self.plain._replace(cuts=cuts), self.staging
+        if staging is None:
+            return variant
+        if variant.microbatches > 1:  # they have as many examples as before, if they can
+            count = max(staging.count // variant.microbatches, 1)
+            counts = (n for n in range(count, 0, -1) if count % n == 0)
+            graph = variant.cutter(self.request).graph
+            staging = next(wishes.allowed(graph, staging.axis, staging.stages, counts))
+        return variant._replace(pipeline=staging, hoisted=True)
 
     def first_goal(self, limit: int) -> float:
         """What the even split's peak may be, to leave room for gathered weights."""
@@ -136,24 +173,33 @@ class Economy:
         )
 
     def _as_written(self, cuts: Cuts) -> Guess:
-        variant, footprint = self.plain._replace(cuts=cuts), self.footprint
-        if cuts:
-            footprint = Footprint.of(prepare(self.request, variant).workload, self.devices)
+        variant = self.variant(cuts)
+        footprint = self.footprint if variant == self.plain else self._footprint(variant)
         sending = self.parts.sending(cuts, footprint.seconds)
         return Guess(variant, footprint.seconds + sending, footprint.peak, sending=sending)
 
-    def _new_ledger(self, cuts: Cuts, halving: Halving | None = None) -> Ledger | None:
+    def _footprint(self, variant: Variant) -> Footprint:
+        return Footprint.of(prepare(self.request, variant).workload, self.devices)
+
+    def _new_ledger(
+        self, cuts: Cuts, halving: Halving | None = None
+    ) -> Ledger | StagedLedger | None:
         variant, request = self.plain._replace(cuts=cuts, halving=halving), self.request
         if RECOMPUTATION not in self.target.optimizations or not (pairs := variant.pairs(request)):
             return None
-        return Ledger(
+        ledger = Ledger(
             variant.cutter(request).graph,
             pairs,
             lambda keeping, graph: prepare(request, variant._replace(keeping=keeping), graph),
         )
+        if (staged := self.variant(cuts)).pipeline is None:
+            return ledger
+        return StagedLedger(
+            ledger, staged.pipeline, lambda each: self._footprint(staged._replace(keeping=each))
+        )
 
     def _guess(self, cuts: Cuts, policy: Policy, halving: Halving | None = None) -> Guess:
-        variant = self.plain._replace(cuts=cuts, halving=halving, keeping=policy.keeping)
+        variant = self.variant(cuts)._replace(halving=halving, keeping=policy.keeping)
         sending = self.parts.sending(cuts, policy.seconds)
         handicap = 1 + BUDGETS.gain + tuning.OFFLOAD_GAIN * bool(policy.keeping.offloaded)
         seconds = (policy.seconds + sending) * handicap
@@ -163,6 +209,8 @@ class Economy:
         """The likeliest counts of microbatches, by scaling the whole batch's activations."""
         if not self.is_open or (batch := self.parts.batch) is None:
             return []
+        if self.staging and to_beat < math.inf:
+            return []  # each part would have a bubble of its own
         counts, weights = self.parts.counts(batch), self.parts.summed((batch,))
         ledger, own = self._ledger(()), self.as_written(())
         lean, rich = (ledger.leanest(), ledger.best(math.inf) or own) if ledger else (own, own)

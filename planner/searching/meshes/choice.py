@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from planner import compat
 from planner.errors import DoesNotFit
+from planner.frontend.constraints import Pipeline
 from planner.frontend.request import PlanRequest
 from planner.progress import Progress
 from planner.searching.deadline import Deadline
@@ -24,11 +25,15 @@ from planner.tuning import BUDGETS
 _ON_THE_MESH = ("reshard", "shard_map", "sharding_constraint")
 
 
-def chosen(request: PlanRequest, progress: Progress, measure: Measure) -> PlanData:
+def chosen(
+    request: PlanRequest, deadline: Deadline, progress: Progress, measure: Measure
+) -> PlanData:
     """The plan on the best mesh. One trace serves all meshes, unless the function reads them."""
-    deadline = Deadline(request.options.time_limit)
     on_mesh = _ON_THE_MESH if request.options.annotations else ("shard_map",)
-    if not compat.contains(request.traced.jaxpr, lambda eqn: eqn.primitive.name in on_mesh):
+    is_staged = any(isinstance(each, Pipeline) for each in request.options.constraints)
+    if not (
+        is_staged or compat.contains(request.traced.jaxpr, lambda x: x.primitive.name in on_mesh)
+    ):
         with contextlib.suppress(OtherProgram):
             return _chosen(Trials(request, progress, deadline, one_trace=True), measure)
     return _chosen(Trials(request, progress, deadline, one_trace=False), measure)

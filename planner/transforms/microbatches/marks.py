@@ -24,8 +24,8 @@ _ANY_LENGTH = """
     random_clone random_fold_in random_seed random_split random_unwrap random_wrap reduce reduce_and
     reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_window_max reduce_window_min
     reduce_window_sum reduce_xor rev roll scatter scatter-add scatter-max scatter-min
-    select_and_scatter_add slice sort split squeeze stack stage stop_gradient threefry2x32 tile
-    top_k transpose triangular_solve unstack
+    select_and_scatter_add shardable slice sort split squeeze stack stage stop_gradient threefry2x32
+    tile top_k transpose triangular_solve unstack
     dot_product_attention_bwd_wrapper dot_product_attention_fwd_wrapper
 """
 _RESIZABLE = ARITHMETIC | frozenset(_ANY_LENGTH.split())

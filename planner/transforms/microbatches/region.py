@@ -8,30 +8,20 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 
-import jax.numpy as jnp
-
-from planner.graph.ir import EdgeKind, Graph, Op, OpKind, Phase
+from planner.graph.ir import Graph, Op, OpKind, Phase
 from planner.graph.numbering import is_repeatable
 from planner.rules.factors import OpShardingRule, Work
+from planner.transforms.microbatches.forms import (
+    BILINEAR,
+    TERM,
+    Form,
+    acts,
+    assign,
+    forms_of,
+    units_of,
+)
 from planner.transforms.microbatches.marks import Mark, Marks
-
-
-class Term(Enum):
-    TERM = auto()
-    """One part's term of a sum over all parts."""
-
-
-TERM = Term.TERM
-Form = Mark | Term | None
-"""How the loop holds a value: a part of it, a term of it, or all of it."""
-
-_LINEAR = """
-    add add_any broadcast_in_dim concatenate copy name neg pad reduce_sum reshape rev slice split
-    squeeze stack stop_gradient sub transpose unstack
-"""
-_BILINEAR = ("conv_general_dilated", "dot_general", "mul")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,31 +52,6 @@ def find_loop(
     return _Units(graph, rules, marks, scope).loop()
 
 
-def linear_in(graph: Graph, op: Op, is_term: Sequence[bool]) -> tuple[int, ...]:
-    """The operands that must be terms for the results to be. Empty if these cannot be terms."""
-    name, every = op.primitive, tuple(range(len(op.operands)))
-    found: tuple[int, ...] = ()
-    if op.kind is OpKind.PIN or name in _LINEAR.split():
-        found = every
-    elif name == "reduce_precision":  # each term would be rounded on its own, as to bfloat16
-        found = every * (
-            op.eqn.params["exponent_bits"] >= 8 and op.eqn.params["mantissa_bits"] >= 7
-        )
-    elif name == "convert_element_type":
-        kinds = [graph.types[value].dtype for value in op.operands + op.results]
-        is_wide = kinds[1] == jnp.bfloat16 or kinds[1].itemsize >= max(4, kinds[0].itemsize)
-        found = every * (is_wide and all(jnp.issubdtype(each, jnp.floating) for each in kinds))
-    elif name in _BILINEAR:
-        found = (is_term.index(True),)
-    elif name == "select_n":
-        found = every[1:]
-    elif name == "dynamic_slice" or name == "div":
-        found = (0,) * jnp.issubdtype(graph.types[op.results[0]].dtype, jnp.inexact)
-    elif name in ("dynamic_update_slice", "scatter-add"):
-        found = (0, 1 + (name == "scatter-add"))
-    return found if all(n in found for n in every if is_term[n]) else ()
-
-
 class _Units:
     def __init__(
         self, graph: Graph, rules: Sequence[OpShardingRule], marks: Marks, scope: int
@@ -97,14 +62,14 @@ class _Units:
         self.ops: dict[int, list[int]] = {}
         """By unit, which is known by its own or its region's index, in program order."""
         self.unit_of: dict[int, int] = {}
-        for unit, index in _units(graph, scope):
+        for unit, index in units_of(graph, scope):
             self.unit_of[index] = unit
             self.ops.setdefault(unit, []).append(index)
         self.ops = dict(sorted(self.ops.items()))  # operations may stand between a region's sinks
         self.members = {unit for unit, ops in self.ops.items() if self._can_run(ops)}
         self.needs = {unit: dict(self._needs(unit)) for unit in self.ops}
         """By unit, and by each unit that it reads: whether one loop could hold them both."""
-        effects = [unit for unit, ops in self.ops.items() if any(map(self._acts, ops))]
+        effects = [unit for unit, ops in self.ops.items() if any(acts(graph, n) for n in ops)]
         for earlier, later in itertools.pairwise(effects):
             self.needs[later].setdefault(earlier, False)
 
@@ -132,59 +97,15 @@ class _Units:
         sizes = self._sizes(inside)
         return PartsLoop(self.scope, parts[0], parts[1], parts[2], self.forms, self.wants, *sizes)
 
-    def _acts(self, index: int) -> bool:
-        op = self.graph.ops[index]
-        is_plain = op.kind is not OpKind.PRIMITIVE or is_repeatable(self.graph, op)
-        return not is_plain and (op.primitive != "device_put" or bool(op.eqn.effects))
-
     def _can_run(self, ops: Sequence[int]) -> bool:
         """Whether a unit can run on parts. If so, it notes the forms of its values."""
-        if not any(index in self.marks.ops for index in ops) or any(map(self._acts, ops)):
+        if not any(index in self.marks.ops for index in ops):
             return False
-        terms: set[int] = set()
-        """The edges that carry terms."""
-        while True:
-            count, forms, wants = len(terms), dict[int, Form](), dict[int, tuple[Form, ...]]()
-            is_sound = all(self._assign(index, forms, wants, terms) for index in ops)
-            if len(terms) == count:
-                break
-        if is_sound:
-            self.forms |= forms
-            self.wants |= wants
-        return is_sound
-
-    def _assign(
-        self,
-        index: int,
-        forms: dict[int, Form],
-        wants: dict[int, tuple[Form, ...]],
-        terms: set[int],
-    ) -> bool:
-        """A whole value can be had in any form. Any other is of use only as it is."""
-        op, marks = self.graph.ops[index], self.marks.ops.get(index)
-        given = [forms.get(value) for value in op.operands]
-        wanted: list[Form] = [None] * len(given)
-        made: Sequence[Form] = [None] * len(op.results)
-        if op.kind is OpKind.BARRIER:
-            wanted = given
-        elif marks:
-            wanted, made = list(marks.operands), [each or TERM for each in marks.results]
-            if op.primitive == "scatter-add" and TERM in made:
-                wanted[0] = TERM
-        elif op.edge >= 0:
-            kind, inner, _ = self.graph.edges[op.edge]
-            if kind is EdgeKind.CONTROL and inner.shape:
-                return False  # a loop under `vmap`, whose predicate lines up with all its carries
-            if TERM in given and kind is not EdgeKind.CONTROL:
-                terms.add(op.edge)
-            if op.edge in terms:
-                wanted, made = [TERM] * len(wanted), [TERM] * len(made)
-        elif TERM in given:
-            for position in linear_in(self.graph, op, [each is TERM for each in given]):
-                wanted[position], made = TERM, [TERM] * len(made)
-        wants[index] = tuple(wanted)
-        forms.update(zip(op.results, made, strict=True))
-        return all(has in (None, wants) for has, wants in zip(given, wanted, strict=True))
+        found = forms_of(self.graph, self.marks, ops)
+        if not found.blockers:
+            self.forms |= found.values
+            self.wants |= found.wants
+        return not found.blockers
 
     def _needs(self, unit: int) -> Iterator[tuple[int, bool]]:
         graph, found = self.graph, defaultdict[int, bool](lambda: True)
@@ -239,9 +160,9 @@ class _Units:
             for value in made
         )
         narrows = graph.types[op.results[0]].itemsize < graph.types[made[0]].itemsize
-        if not is_fed or len(sizes) > 1 or narrows or op.primitive in (*_BILINEAR, "div"):
+        if not is_fed or len(sizes) > 1 or narrows or op.primitive in (*BILINEAR, "div"):
             return False
-        return self._assign(unit, self.forms, self.wants, set())
+        return assign(graph, self.marks, unit, self.forms, self.wants, set())
 
     def _pull_in(self, inside: set[int]) -> None:
         """Adds the casts and masks that only the loop reads, as if the user had written it."""
@@ -268,19 +189,3 @@ class _Units:
             return False
         pairs = zip(self.graph.ops[user].operands, self.wants[user], strict=True)
         return not any(isinstance(form, Mark) for value, form in pairs if value in maker.results)
-
-
-def _units(graph: Graph, scope: int) -> Iterator[tuple[int, int]]:
-    """Each operation of a scope and of its regions, after the number of its unit."""
-    regions = [op.detail for op in graph.ops if op.kind is OpKind.REGION and op.scope == scope]
-    root = {inner: scopes[0] for scopes in regions for inner in scopes}
-    edges = {edge: scopes[0] for scopes in regions for edge in graph.scopes[scopes[0]].edges}
-    for number, each in enumerate(graph.scopes):
-        if each.parent in root:
-            root[number] = root[each.parent]
-    starts = {op.detail[0]: n for n, op in enumerate(graph.ops) if op.kind is OpKind.REGION}
-    for index, op in enumerate(graph.ops):
-        if op.scope in root:
-            yield starts[root[op.scope]], index
-        elif op.scope == scope:
-            yield starts[edges[op.edge]] if op.edge in edges else index, index

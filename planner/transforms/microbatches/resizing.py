@@ -56,6 +56,12 @@ def once(whole: Any, part: Any) -> Any:
     return lax.select(lax.eq(part, np.int32(0)), whole, jnp.zeros_like(whole))
 
 
+def wide(dtype: Any) -> Any:
+    """The type in which terms of this one are added up."""
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype("float32") if is_narrow else dtype
+
+
 def positions(shape: Sequence[int], part: Any, mark: Mark, count: int) -> Any:
     """An array of a part's `shape`, with each element's place in the whole marked dimension."""
     own, stride = lax.broadcasted_iota(np.uint32, shape, mark.dim), np.uint32(mark.stride)

@@ -1,0 +1,32 @@
+"""One whole search: the mesh if it is open, the variant and its shardings, and then a pipeline."""
+
+from planner.frontend.constraints import Pipeline
+from planner.frontend.request import PlanRequest
+from planner.progress import Progress
+from planner.searching.deadline import Deadline
+from planner.searching.economy.bargaining import Bargain
+from planner.searching.fit import MemoryFit
+from planner.searching.meshes.choice import chosen
+from planner.searching.pipelining import choice, wishes
+from planner.searching.plan_data import Measure, PlanData
+from planner.searching.variants import best_plan
+from planner.transforms.pipelines.layers import Obstacle
+
+
+def searched(request: PlanRequest, measure: Measure) -> PlanData:
+    """The quickest plan that is found within the request's limits, or else an error."""
+    deadline = Deadline(request.options.time_limit)
+    asked = [each for each in request.options.constraints if isinstance(each, Pipeline)]
+    with Progress(request.options.name) as progress:
+        try:
+            if request.meshes is not None:
+                plan = chosen(request, deadline, progress, measure)
+            elif asked:
+                plan = choice.forced(request, deadline, progress, measure)
+            else:
+                bargain = Bargain(request)
+                fit = MemoryFit(bargain.prepared(request), deadline, progress)
+                plan = best_plan(bargain, fit, measure)
+        except Obstacle as obstacle:
+            raise wishes.refusal(asked[-1], request, obstacle) from None
+        return plan if asked else choice.improved(plan, request, deadline, progress, measure)

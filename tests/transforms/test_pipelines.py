@@ -1,0 +1,119 @@
+"""A pipelined step computes what one device does."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import planner
+from planner import Pipeline, PlannerError
+from tests.helpers import AS_WRITTEN, EAGER, array, assert_same, mesh_of
+from tests.transforms.layered import MODELS, arguments, dense, loss_of, simple, training
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def check_steps(fn, args, mesh, count, **options):
+    """Takes three steps, and returns the plan."""
+    step = planner.search(fn, mesh, profile=EAGER, constraints=[Pipeline("x", count)], **options)
+    (ours, tokens), theirs, jitted = args, args[0], jax.jit(fn)
+    for _ in range(3):
+        (ours, loss), (theirs, expected) = step(ours, tokens), jitted(theirs, tokens)
+        assert_same((ours, loss), (theirs, expected), 2e-3)
+    plan = step.plan(*args)
+    assert (plan.pipeline_axis, plan.microbatches) == ("x", count)
+    return plan
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(x, marks=[pytest.mark.slow] * (x not in ("normalized", "balanced")))
+        for x in MODELS
+    ],
+)
+def test_layers_with_a_checkpoint_on_two_stages(name):
+    check_steps(training(MODELS[name], jax.checkpoint), arguments(4), mesh_of(2, 2), 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_layers_as_written_that_three_stages_do_not_divide(name):
+    check_steps(training(MODELS[name]), arguments(5), mesh_of(3), 4, disable=AS_WRITTEN)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 3, 12])
+def test_four_stages_hold_a_block_of_the_layers_each(count):
+    plan = check_steps(training(MODELS["masked"]), arguments(8), mesh_of(4, 2), count)
+    assert {each.spec[0] for each in plan.in_shardings[0][0]["layers"].values()} <= {
+        "x",
+        ("x", "y"),
+    }
+
+
+def test_within_the_users_own_accumulation():
+    check_steps(training(MODELS["normalized"], parts=2), arguments(4), mesh_of(2), 3)
+
+
+def test_a_forward_pass_alone():
+    fn, ((params, _), tokens) = loss_of(MODELS["auxiliary"]), arguments(6)
+    step = planner.search(fn, mesh_of(3), profile=EAGER, constraints=[Pipeline("x")])
+    assert_same(step(params, tokens), jax.jit(fn)(params, tokens))
+    assert step.plan(params, tokens).microbatches > 1
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_the_users_constraints_give_up_the_stages_axis(explicit):
+    mesh = mesh_of(2, 2, explicit=explicit)
+    pin = jax.sharding.reshard if explicit else lax.with_sharding_constraint
+
+    def fn(w, x):
+        def layer(x, w):
+            return pin(jnp.tanh(x @ w), jax.NamedSharding(mesh, jax.P(("x", "y")))), None
+
+        return lax.scan(layer, pin(x, jax.NamedSharding(mesh, jax.P(("x", "y")))), w)[0]
+
+    w, x = array(4, 8, 8), array(8, 8)
+    step = planner.search(fn, mesh, profile=EAGER, constraints=[Pipeline("x", 2)])
+    assert_same(step(w, x), lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0])
+
+
+def batch_norm(x, w, shared):
+    return dense(x - x.mean((0, 1)), w)
+
+
+def sorting(x, w, shared):
+    return dense(jnp.sort(x.reshape(-1, x.shape[-1]), 0).reshape(x.shape), w)
+
+
+def printing(x, w, shared):
+    jax.debug.print("{}", x.sum())
+    return dense(x, w)
+
+
+def iterating(x, w, shared):
+    bound = lax.stop_gradient(w["up"][0, 0])
+    return dense(x, w) * lax.while_loop(lambda n: n < bound, lambda n: n + 1.0, 0.5)
+
+
+def unrolled(x, params, shared):
+    for n in range(4):
+        x = jnp.tanh(x @ params["layers"]["up"][n]) @ params["layers"]["down"][n]
+    return x, 0.0
+
+
+@pytest.mark.parametrize(
+    ("layers", "words"),
+    [
+        (simple(batch_norm), "needs a sum over the whole batch"),
+        (simple(sorting), "mixes the examples"),
+        (simple(printing), "has an effect"),
+        (simple(iterating), "more trips in one layer"),
+        (unrolled, "is in no scan over layers"),
+    ],
+)
+def test_what_cannot_be_pipelined_is_an_error_with_its_line(layers, words):
+    step = planner.search(training(layers), mesh_of(2), profile=EAGER, constraints=[Pipeline("x")])
+    with pytest.raises(PlannerError, match=rf"cannot be met.*test_pipelines.py:\d+.* {words}"):
+        step.plan(*arguments(4))
