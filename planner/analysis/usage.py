@@ -12,6 +12,7 @@ from enum import StrEnum
 from planner.analysis import dimensions
 from planner.analysis.dimensions import CLOSED_OVER, Dimensions
 from planner.analysis.program import Program
+from planner.analysis.stages import stage_factors
 from planner.graph.ir import Phase
 from planner.kernels.primitives import FORWARD
 from planner.rules.factors import joined
@@ -25,6 +26,7 @@ class Parallelism(StrEnum):
     SPATIAL = "spatially parallel"
     TENSOR = "tensor parallel"
     EXPERT = "expert parallel"
+    PIPELINE = "pipeline parallel"
     MANUAL = "split by your shard_map"
     WORK = "splits the work"
     """In a program that has no weights to tell the others by."""
@@ -51,6 +53,7 @@ class DimensionUse:
             for index in self.products
             if graph.ops[index].phase is not Phase.BACKWARD and program.rules[index].fixed is None
         ]
+        self._stages = {index: factor for index, factor, _ in stage_factors(program)}
         self._reach, self._batch = self._find_batch()
         self.weights = self._find_weights()
         """By product or look-up: the positions of the operands that are weights."""
@@ -71,9 +74,9 @@ class DimensionUse:
         if self.program.rules[index].fixed is not None:
             return dict.fromkeys(range(len(self.program.rules[index].sizes)), Parallelism.MANUAL)
         factors = self.dimensions.factors(index)
-        return {
-            factor: self._splits.get(number, Parallelism.DATA) for factor, number in factors.items()
-        }
+        found = {f: self._splits.get(number, Parallelism.DATA) for f, number in factors.items()}
+        stages = self._stages.get(index)
+        return found if stages is None else found | {stages: Parallelism.PIPELINE}
 
     def has_batch(self, value: int) -> bool:
         return self._batch in self.dimensions.of(value)

@@ -167,4 +167,5 @@ class Plan:
         return PlanReader(self._data)
 
     def _page(self) -> page.Page:
-        return page.render(self._reader.summary, self._reader.details)
+        reader = self._reader
+        return page.render(reader.summary, reader.details, reader.lanes.stretches())

@@ -153,6 +153,7 @@ def _document(plan: Plan, found: Verification | None, *, explain: bool) -> dict[
         "mesh": dict(plan.mesh.shape),
         "parallelism": {axis.name: words.sentence(axis) for axis in summary.axes},
         **{name: getattr(summary, name) for name in (*figures, "gap", "mesh_choice", "notes")},
+        "pipeline": summary.stages._asdict() if summary.stages else None,
         "choices": [each._asdict() for each in summary.choices],
         "collectives": [dataclasses.asdict(each) for each in plan.collectives],
         "arguments": arrays[:count],

@@ -1,14 +1,15 @@
-"""The report's charts of time and of memory."""
+"""The report's charts of time, of memory, and of what runs when."""
 
 import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from markupsafe import Markup
 
 from planner import text
 from planner.analysis.roles import Role
-from planner.report.facts import Moment, Summary
+from planner.report.facts import IDLE, WAITING, Lane, Moment, Stretch, Summary
 from planner.report.markup import tag
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 560, 250, 62, 18, 24
@@ -16,6 +17,9 @@ _BARS = 9
 """The most that the chart of time shows until it is unfolded."""
 _TO_SCALE = 3
 """A limit of more times the peak than this would flatten the chart, so it is drawn lower."""
+_DOING = {"forward": "forward", "recomputed forward": "again", "backward": "backward"}
+_DOING |= {WAITING: "waiting", IDLE: "idle", "transfer": "transfer"}
+"""The timeline's CSS classes."""
 
 
 def time(plan: Summary) -> Markup:
@@ -110,6 +114,41 @@ def memory(plan: Summary, moments: Sequence[Moment]) -> Markup:
         "div",
         tag("svg", *parts, viewBox=box, role="img", aria_label=described, id="memory"),
         tag("ul", tag("li", "At the peak:"), *keys, class_="legend"),
+    )
+
+
+def timeline(stretches: Sequence[Stretch]) -> Markup:
+    """A row for each stage's compute and for each link, filled as far as it is busy."""
+    rows, kinds = [], dict[str, None]()
+    for what, seconds, lanes in stretches:
+        title = f"{text.printable(text.short(what))}, {text.seconds(seconds)}"
+        rows.append(tag("h3", title))
+        for lane in lanes:
+            rows += [tag("span", text.printable(lane.name)), _lane(lane)]
+            kinds |= {kind: None for kind, shares in lane.shares.items() if shares.any()}
+    keys = (tag("li", tag("i", class_=_DOING.get(each, "plain")), each) for each in kinds)
+    return tag("div", tag("div", *rows, class_="lanes"), tag("ul", *keys, class_="legend"))
+
+
+def _lane(lane: Lane) -> Markup:
+    count = len(next(iter(lane.shares.values())))
+    below, paths = np.full(count, 100.0), []
+    for kind, shares in lane.shares.items():
+        above = below - 100 * shares
+        ends = zip(below.round().astype(int), above.round().astype(int), strict=True)
+        bars, start = [], 0
+        for (low, high), run in itertools.groupby(ends):
+            width = len(list(run))
+            bars += [f"M{start} {low}V{high}h{width}V{low}z"] * int(low > high)
+            start += width
+        paths.append(
+            tag("path", tag("title", kind), d="".join(bars), class_=_DOING.get(kind, "plain"))
+        )
+        below = above
+    shares = ", ".join(f"{x} {each.mean():.0%}" for x, each in lane.shares.items() if each.any())
+    box = {"viewBox": f"0 0 {count} 100", "preserveAspectRatio": "none"}
+    return tag(
+        "svg", *paths, **box, role="img", aria_label=f"{text.printable(lane.name)}: {shares}"
     )
 
 

@@ -34,6 +34,7 @@ def render(this: Summary, other: Summary) -> str:
         ("hardware", this.hardware, other.hardware),
         ("memory limit", text.size(this.memory_limit), text.size(other.memory_limit)),
         ("microbatches", str(this.microbatches), str(other.microbatches)),
+        ("pipeline", *(f"along {x.stages.axis}" if x.stages else "none" for x in (this, other))),
         ("on the host", text.size(this.host_bytes), text.size(other.host_bytes)),
     ]
     figures: list[Row] = [

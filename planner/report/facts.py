@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from planner import text
 from planner.analysis.roles import Role
@@ -67,6 +67,18 @@ class Traffic(NamedTuple):
         return f"{self.kind} over {', '.join(self.axes)}"
 
 
+class Stages(NamedTuple):
+    """A pipeline."""
+
+    axis: str
+    number: int
+    microbatches: int
+    layers: int
+    """Of one stage, in the scan that takes longest."""
+    bubble: float
+    """The seconds that a stage is idle, on average, which the compute and the traffic include."""
+
+
 @dataclass(frozen=True)
 class Summary:
     """The totals and layouts of a plan. Unlike `Details`, it is quick to gather."""
@@ -96,6 +108,7 @@ class Summary:
     """What is kept, offloaded, recomputed or run in parts, if that is not as it was written."""
     host_bytes: int
     microbatches: int
+    stages: Stages | None
     mesh_choice: Sequence[str]
     """Lines on how the mesh was chosen, if the planner chose it."""
     notes: Sequence[str]
@@ -161,6 +174,25 @@ class Repeated(NamedTuple):
 class Moment(NamedTuple):
     phase: str
     memory: Mapping[Role, int]
+
+
+WAITING, IDLE = "waiting for a transfer", "idle stage"
+
+
+class Lane(NamedTuple):
+    """A device's compute, or a link."""
+
+    name: str
+    shares: Mapping[str, Any]
+    """By what it does: an array with the share of each of many equal moments."""
+
+
+class Stretch(NamedTuple):
+    """A part of the timeline."""
+
+    what: str
+    seconds: float
+    lanes: Sequence[Lane]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from markupsafe import Markup
 from planner import text
 from planner.analysis.roles import Role
 from planner.report import charts, explanation, folding, words
-from planner.report.facts import Details, Summary, Tensor
+from planner.report.facts import Details, Stretch, Summary, Tensor
 from planner.report.markup import tag
 
 _COLLECTIVES = 15
@@ -31,7 +31,7 @@ class Page:
         return tag("iframe", srcdoc=self._html, sandbox="allow-scripts", style=style, title="Plan")
 
 
-def render(plan: Summary, details: Details) -> Page:
+def render(plan: Summary, details: Details, stretches: Sequence[Stretch]) -> Page:
     """One HTML file, whose policy lets it run its own script and nothing else."""
     style, script = (
         resources.files(__package__).joinpath(name).read_text("utf-8")
@@ -49,6 +49,7 @@ def render(plan: Summary, details: Details) -> Page:
         tag("style", Markup(style)),
     )
     about = f"Mesh {plan.mesh}; {plan.hardware}. Figures are predicted, for one step on one device."
+    pipeline = [tag("p", f"Pipeline: {words.pipeline(plan)}.")] if plan.stages else []
     body = tag(
         "body",
         tag("header", tag("h1", title), tag("p", about, class_="faint")),
@@ -62,6 +63,8 @@ def render(plan: Summary, details: Details) -> Page:
             ),
             class_="pair",
         ),
+        *[_section("Timeline", *pipeline, charts.timeline(stretches), id="timeline")]
+        * bool(stretches),
         _tensors(plan, details),
         *_explained(plan, details),
         tag("script", Markup(script)),

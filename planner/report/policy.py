@@ -24,6 +24,10 @@ def policy_lines(plan: PlanData, choices: Sequence[Choice]) -> list[str]:
     """Code that defines `policy`, and comments on what a policy cannot say."""
     parts = [each.what for each in choices if each.fate is Fate.PARTS]
     lines = [f"# The plan also runs {what} in turn, which this code does not." for what in parts]
+    if plan.variant.pipeline:
+        lines.append(
+            "# These layouts are for a pipeline, which jax.jit does not make of the layers."
+        )
     if plan.variant.parked:
         lines.append(
             "# It fetches the state that is on the host, with jax.device_put, to update it."

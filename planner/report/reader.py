@@ -11,6 +11,7 @@ from planner.graph import sources
 from planner.graph.ir import Op, OpKind, Phase, spec_axes
 from planner.report import folding, parallelism
 from planner.report.facts import Details, Moment, Repeated, Replicated, Summary, Tensor, Traffic
+from planner.report.lanes import Lanes
 from planner.report.naming import RoleNames
 from planner.schedule.instructions import Instruction, Reshard
 from planner.schedule.memory import Allocation
@@ -98,6 +99,7 @@ class PlanReader:
             choices=choices_of(plan),
             host_bytes=plan.host_bytes,
             microbatches=plan.variant.microbatches,
+            stages=self.lanes.stages if plan.variant.pipeline else None,
             mesh_choice=plan.mesh_notes,
             notes=notes,
             unpriced=plan.unpriced,
@@ -141,6 +143,10 @@ class PlanReader:
             self._moments(),
             score_advice(self.schedule, self.memory),
         )
+
+    @cached_property
+    def lanes(self) -> Lanes:
+        return Lanes(self.plan, self._phase)
 
     @cached_property
     def arrays(self) -> list[Tensor]:

@@ -58,6 +58,7 @@ def _totals(plan: Summary) -> list[tuple[str, str]]:
         ("likely range", words.likely_range(plan)),
         ("share of peak", words.share_of_peak(plan)),
     ]
+    rows += [("pipeline", words.pipeline(plan))] * bool(plan.stages)
     if plan.is_estimate:
         return [
             *rows,

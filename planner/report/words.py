@@ -54,6 +54,18 @@ def _some(share: float) -> str:
     return "" if share >= 1 - _SOME else f"{share:.0%} of "
 
 
+def pipeline(plan: Summary) -> str:
+    """Its stages and its bubble."""
+    if (stages := plan.stages) is None:
+        return "none"
+    layers = f"{stages.layers} layer{'s' * (stages.layers > 1)}"
+    parts = f"{stages.microbatches} microbatch{'es' * (stages.microbatches > 1)}"
+    return (
+        f"{stages.number} stages of {layers} along {stages.axis}, {parts}; the bubble is "
+        f"{text.seconds(stages.bubble)}, {text.share(stages.bubble, plan.seconds)} of the step"
+    )
+
+
 def noun(plan: Summary) -> str:
     return "Estimate of jax.jit" if plan.is_estimate else "Plan"
 

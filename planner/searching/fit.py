@@ -14,7 +14,8 @@ from planner import tuning
 from planner.formulation.space import SearchSpace, build_space
 from planner.formulation.tables import Tables
 from planner.progress import Progress
-from planner.schedule.simulator import Simulator
+from planner.schedule.instructions import Schedule
+from planner.schedule.simulator import Simulator, Timeline
 from planner.searching.deadline import Deadline
 from planner.searching.draft import DraftPlan
 from planner.searching.plan_data import Measure
@@ -58,6 +59,7 @@ class MemoryFit:
         self._solved: dict[int, tuple[Answer, int]] = {}
         """By the peak that was aimed at: the answer, and the limit that its ILP had."""
         self._needed: dict[DraftPlan, int] = {}
+        self._timelines: dict[tuple[Answer, int], tuple[Schedule, Timeline]] = {}
 
     def within(
         self, limit: int, cutoff: float = math.inf, measure: Measure | None = None
@@ -179,8 +181,10 @@ class MemoryFit:
         return answer, allowed, found
 
     def _simulated(self, answer: Answer, limit: int) -> DraftPlan:
-        schedule = self.rounds.schedule(answer)
-        timeline = self.simulator.run(schedule, limit)
+        if (answer, limit) not in self._timelines:
+            schedule = self.rounds.schedule(answer)
+            self._timelines[answer, limit] = schedule, self.simulator.run(schedule, limit)
+        schedule, timeline = self._timelines[answer, limit]
         gap, timed_out = self.rounds.gap(answer, timeline.seconds), self.rounds.timed_out
         return DraftPlan(self.prepared, self.simulator, schedule, timeline, gap, timed_out)
 

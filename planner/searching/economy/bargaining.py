@@ -184,5 +184,5 @@ def _squeezed(fit: MemoryFit, found: DraftPlan, limit: int) -> float:
         return 0.0
     if len(fit.rounds.axes) > 2:  # asking would take as long as trying
         return (found.seconds - fit.rounds.space.least_seconds) / 2
-    roomy = fit.within(limit * 3 // 2)
+    roomy = fit.within(limit * 3 // 2, least)
     return max(found.seconds - roomy.seconds, 0.0) if roomy else 0.0
