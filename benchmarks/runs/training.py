@@ -84,7 +84,7 @@ def _policy(run: Run, remat: str) -> Any:
     )
 
 
-def _loss(layers: Layers, remat: str, tiles: int, params: PyTree, tokens: jax.Array) -> jax.Array:
+def loss_of(layers: Layers, remat: str, tiles: int, params: PyTree, tokens: jax.Array) -> jax.Array:
     run, windows = layers.run, layers.architecture.unstated.windows
     table = params["embed"].astype(jnp.float16 if run["dtype"] == "fp16" else jnp.bfloat16)
     x = hint(hint(table, "vocab _")[tokens], RESIDUAL)
@@ -134,7 +134,7 @@ def abstract_weights(architecture: Architecture, rules: Rules | None, dtype: Any
     return abstract(architecture.embeddings()) | {"stacks": stacks}
 
 
-def _updated(state: PyTree, grads: PyTree) -> PyTree:
+def updated(state: PyTree, grads: PyTree) -> PyTree:
     weights, mu, nu = state
     grads = jax.tree.map(lambda g, w: g.astype(w.dtype), grads, weights)
     grads = optax.clip_by_global_norm(1.0).update(grads, optax.EmptyState())[0]
@@ -152,8 +152,8 @@ def bare_step(run: Run) -> Step:
     layers = Layers(architecture, Rules(AbstractMesh((), ()), {}))
 
     def step(state: PyTree, tokens: jax.Array) -> PyTree:
-        return _updated(
-            state, jax.grad(functools.partial(_loss, layers, "none", 1))(state[0], tokens)
+        return updated(
+            state, jax.grad(functools.partial(loss_of, layers, "none", 1))(state[0], tokens)
         )
 
     batch = run.count("global_batch_seqs"), run.count("seq_len_tokens")
@@ -181,7 +181,7 @@ def training_step(run: Run, mesh: Mesh, remat: str) -> Step:
         def add(total: PyTree, tokens: jax.Array) -> tuple[PyTree, None]:
             return jax.tree.map(jnp.add, total, one(weights, tokens)), None
 
-        one = jax.grad(functools.partial(_loss, layers, remat, run.loss_tiles))
+        one = jax.grad(functools.partial(loss_of, layers, remat, run.loss_tiles))
         if trips == 1:
             return one(weights, tokens[0])
         return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, weights), tokens)[0]
@@ -196,7 +196,7 @@ def training_step(run: Run, mesh: Mesh, remat: str) -> Step:
                 grads = jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), each)
             else:
                 grads = gradient(used, tokens[0])
-        return laid_out(_updated(state, laid_out(grads, stored)), (stored, first, stored))
+        return laid_out(updated(state, laid_out(grads, stored)), (stored, first, stored))
 
     batch = run.count("global_batch_seqs") // replicas // trips, run.count("seq_len_tokens")
     spec = PartitionSpec(

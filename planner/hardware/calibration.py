@@ -68,8 +68,14 @@ def in_step(make: MakeModel, topology: Topology) -> CostModel:
         return model
     alone = calibrated(make, topology)
 
+    @functools.cache
+    def slowdown(axes: tuple[str, ...]) -> float:
+        """A step competes for what joins its own devices. It does not slow a network down."""
+        links = {span.link for span in topology.spans(axes)}
+        return alone.slowdowns.collectives if links <= {*topology.profile.links[:1]} else 1.0
+
     def collective_seconds(kind: str, axes: tuple[str, ...], nbytes: float) -> float:
-        return alone.slowdowns.collectives * alone.collective_seconds(kind, axes, nbytes)
+        return slowdown(axes) * alone.collective_seconds(kind, axes, nbytes)
 
     def compute_seconds(flops: _Floats, nbytes: _Floats, dtype: str) -> _Floats:
         # A matmul that memory bounds streams its operands no worse than anything else does.

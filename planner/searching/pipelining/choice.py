@@ -2,9 +2,10 @@
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from planner import text, tuning
@@ -12,6 +13,7 @@ from planner.backend.optimization import PIPELINING
 from planner.errors import PlannerError
 from planner.frontend.request import PlanRequest
 from planner.progress import Progress
+from planner.schedule.instructions import Compute
 from planner.searching.deadline import Deadline
 from planner.searching.economy.bargaining import Bargain
 from planner.searching.fit import MemoryFit
@@ -95,12 +97,18 @@ def _prospects(plan: PlanData, request: PlanRequest, wanted: float) -> list[_Pro
 
 
 def _waits(plan: PlanData) -> dict[tuple[str, ...], float]:
-    """By its collectives' axes: how long a plan waits for bytes. A pipeline saves no latency."""
-    costs, found = plan.request.target.costs, dict[tuple[str, ...], float]()
-    for event, each in plan.timeline.sent():
-        latency = each.trips * costs.collective_seconds(each.kind, each.axes, 0)
-        share = max(0.0, 1 - latency / event.duration) if event.duration else 0.0
-        found[each.axes] = found.get(each.axes, 0.0) + share * event.total
+    """By some axes: the seconds that a plan waits for bytes along them, or repeats products so
+    as not to. Latency does not count, since a pipeline has its own."""
+    target, found = plan.request.target, defaultdict[tuple[str, ...], float](float)
+    rules = plan.schedule.workload.program.rules
+    for event in plan.timeline.events:
+        if (sent := event.collective) and event.duration:
+            latency = sent.trips * target.costs.collective_seconds(sent.kind, sent.axes, 0)
+            found[sent.axes] += max(0.0, 1 - latency / event.duration) * event.total
+        elif isinstance(each := event.instruction, Compute) and rules[each.op].flops:
+            used = set(chain(*each.assignment))
+            if idle := tuple(axis for axis in target.sizes if axis not in used):
+                found[idle] += event.total * (1 - 1 / min(target.sizes[axis] for axis in idle))
     return found
 
 
