@@ -29,6 +29,7 @@ from benchmarks.alpa_formulation import solve_with_alpa
 from benchmarks.models import llama, mlp, moe
 from planner import solver
 from planner.api import planning
+from planner.hardware.figures import changed
 from planner.searching import rounds
 
 GIB = 2**30
@@ -46,16 +47,19 @@ def measure(
     *,
     limit: float | None = None,
     time_limit: float = 600,
+    network: float | None = None,
     tie: bool = True,
     alpa: bool = False,
     write: str | None = None,
     **changes: Any,
 ) -> dict[str, Any]:
-    """One search, in this process."""
+    """One search, in this process. A `mesh` of one negative number leaves so many GPUs open."""
     module, config = PRESETS[preset]
     case = module.build(dataclasses.replace(config, **changes), abstract=True)
-    cluster = planner.Cluster("h100-sxm", num_hosts=math.prod(mesh) // 8)
-    axes = cluster.with_mesh(**dict(zip("xyzw", mesh, strict=False)))
+    profile = planner.Profile.load("h100-sxm")
+    profile = changed(profile, {"links.network.bandwidth": network}) if network else profile
+    cluster = planner.Cluster(profile, num_hosts=abs(math.prod(mesh)) // 8)
+    axes = cluster.with_mesh(**dict(zip("xyzw", mesh, strict=False))) if mesh[0] > 0 else cluster
     step = planner.search(
         case.step, axes, donate_argnums=0, memory_limit=limit, time_limit=time_limit
     )
@@ -89,6 +93,9 @@ def measure(
         "step": plan.seconds,
         "peak": plan.peak_bytes,
         "gap": plan.gap,
+        "mesh": plan.mesh.axis_sizes,
+        "microbatches": plan.microbatches,
+        "pipeline": plan.pipeline_axis,
     }
     if write:
         solver.write_iopddl(calls[-1][0], write)
@@ -127,6 +134,14 @@ def llama_8b() -> None:
 
 def llama_405b() -> None:
     run("Llama-405B, 8x16x8", "405b", [8, 16, 8])
+
+
+def open_mesh() -> None:
+    for network, name in (None, "its own network"), (6e9, "6 GB/s"):
+        found = run(
+            f"Llama-405B, 1,024 GPUs, {name}", "405b", [-1024], network=network, time_limit=60
+        )
+        print("  mesh {mesh}, {microbatches} microbatches, pipeline {pipeline}".format(**found))
 
 
 def deepseek() -> None:
@@ -204,7 +219,18 @@ def alpa() -> None:
 
 WORK = {
     fn.__name__: fn
-    for fn in (llama_8b, llama_405b, deepseek, layers, devices, tying, deadline, interrupt, alpa)
+    for fn in (
+        llama_8b,
+        llama_405b,
+        open_mesh,
+        deepseek,
+        layers,
+        devices,
+        tying,
+        deadline,
+        interrupt,
+        alpa,
+    )
 }
 
 

@@ -21,14 +21,15 @@ from benchmarks.models import llama
 RATE, STEPS, GAIN, ERROR = "400mbit", 3, 1.5, 0.3
 MODEL = llama.Config(
     layers=24,
-    width=512,
-    hidden=2048,
+    width=480,
+    hidden=1904,
     kv_heads=8,
-    head_dim=64,
+    head_dim=60,
     batch=16,
-    sequence=128,
+    sequence=200,
     dtype="float32",
 )
+"""Its sizes are no powers of two, at which XLA's transposes on a CPU take as long as products."""
 _ADDRESS = "127.0.0.1:7700"
 _TBF = f"tc qdisc add dev lo root tbf rate {RATE} burst 256kb latency 50ms"
 _SLOWED = f'ip link set lo up && {_TBF} && "$@"'

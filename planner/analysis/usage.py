@@ -112,6 +112,7 @@ class DimensionUse:
                 reach[number] += -1 if factor in summed else 1
             for value in filter(self._is_trained, self.graph.ops[index].operands):
                 trained.update(self.dimensions.of(value))
+        trained.update(self.dimensions.factors(n).get(f, -1) for n, f in self._stages.items())
         batch = max((n for n in reach if n not in trained), key=reach.__getitem__, default=None)
         return reach, batch if batch is not None and 2 * reach[batch] > len(self._forward) else None
 

@@ -59,7 +59,7 @@ def _work(
         found = dict.fromkeys(mesh, Parallelism.NONE if rule.flops else Parallelism.IDLE)
         for factor, axes in enumerate(schedule.split(schedule.computes[index]).assignment):
             split = splits.get(factor, Parallelism.WORK)
-            if not usage.weights and split is not Parallelism.MANUAL:
+            if not usage.weights and split not in (Parallelism.MANUAL, Parallelism.PIPELINE):
                 split = Parallelism.WORK
             found.update(dict.fromkeys(map(whole_axis, axes), split))
         for name, split in found.items():

@@ -20,6 +20,7 @@ from planner.target.processes import ProcessGroup
 from planner_cpu import CpuBackend
 from tests.helpers import EAGER, SLOW_CPU, array, assert_same, mesh_of
 from tests.storage.steps import ARGS, no_solve, step
+from tests.transforms import layered
 
 TRANSFORMER = llama.Config(layers=1, batch=8, sequence=8, dtype="float32", learning_rate=1e-2)
 STEPS = 3
@@ -89,6 +90,22 @@ def transformer(folder):
             losses.append(float(metrics["loss"]))
     np.savez(folder / f"{jax.process_index()}.npz", *jax.tree.leaves(whole(state["params"])))
     return {"losses": losses, **described(planned.plan(state, batch))}
+
+
+@scenario
+def pipeline(folder):
+    """From a saved plan, with a stage in each process."""
+    train, (state, tokens) = layered.training(layered.MODELS["masked"]), layered.arguments(4)
+    plan = searched(train, constraints=[planner.Pipeline("x", 3)]).plan(state, tokens)
+    if not second():
+        plan.save(folder / "pipeline.json")
+    ours, theirs = state, state
+    with no_solve():
+        loaded = planner.load(folder / "pipeline.json", train, mesh_of(2, 2), profile=EAGER)
+        for _ in range(STEPS):
+            ours, theirs = loaded(ours, tokens)[0], jax.jit(train)(theirs, tokens)[0]
+    assert_same(whole(ours), theirs, 2e-3)
+    return loaded.plan(state, tokens).pipeline_axis
 
 
 @scenario

@@ -49,6 +49,10 @@ def test_a_scenario_that_checks_itself(results, name):
     agreed(results, name)
 
 
+def test_a_saved_pipeline_has_a_stage_in_each_process(results):
+    assert agreed(results, "pipeline") == "x"
+
+
 def test_the_first_process_chooses_a_clusters_mesh_for_all(results):
     found = agreed(results, "chosen_mesh")
     assert found["processes"] == [0, 0, 1, 1] and "Runner-up" in found["text"]

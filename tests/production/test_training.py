@@ -30,7 +30,7 @@ TINY = {
     "vocab_size": 256,
     "base_emb_dim": 64,
     "base_mlp_dim": 128,
-    "base_num_decoder_layers": 2,
+    "base_num_decoder_layers": 4,
     "base_num_query_heads": 4,
     "base_num_kv_heads": 4,
     "head_dim": 16,
@@ -69,7 +69,7 @@ def test_maxtext(model, tmp_path):
 
     expected = metrics("jit", "PjitFunction")
     assert len(expected) == STEPS and expected[-1, 0] < 0.99 * expected[0, 0]
-    for how in ("search", "free", "forced"):
+    for how in ("search", "free", "forced", "staged"):
         np.testing.assert_allclose(metrics(how, "Planned"), expected, rtol=1e-3, err_msg=how)
 
 

@@ -27,7 +27,13 @@ def forced(fn, **options):
     return planner.search(fn, constraints=[planner.Microbatches(2)], **options)
 
 
-STAND_INS = {"jit": jax.jit, "search": planner.search, "free": free, "forced": forced}
+def staged(fn, **options):
+    """As a pipeline along the axis that the authors split their batch and their weights over."""
+    return planner.search(fn, constraints=[planner.Pipeline("fsdp", 2)], **options)
+
+
+STAND_INS = {"jit": jax.jit, "search": planner.search}
+STAND_INS |= {each.__name__: each for each in (free, forced, staged)}
 
 
 class JaxWith:

@@ -23,7 +23,7 @@ import planner.ray
 from benchmarks.models import llama
 from tests.storage.steps import no_solve
 
-MODEL = llama.Config(layers=1, dtype="float32", checkpoint=False, learning_rate=1e-2)
+MODEL = llama.Config(layers=2, dtype="float32", checkpoint=False, learning_rate=1e-2)
 STEPS, SAVED_AFTER, KILLED_AFTER = 6, 2, 4
 SLICES = {"profile": "tpu-v4", "topology": "2x2x2"}
 
@@ -103,11 +103,10 @@ def run_config(folder, max_failures=0):
     return ray.train.RunConfig("run", str(folder), failure_config=failures)
 
 
-def train(folder, cluster, *, kill=False, simulate=False):
+def train(folder, cluster, constraint, *, kill=False, simulate=False):
     case = llama.build(MODEL, abstract=True)
     arguments = jax.device_get(jax.jit(lambda: llama.build(MODEL).args)())
-    constraints = [planner.DataParallel("batch/*", zero=3)]
-    planned = planner.search(case.step, cluster, donate_argnums=0, constraints=constraints)
+    planned = planner.search(case.step, cluster, donate_argnums=0, constraints=[constraint])
     plan = planned.plan(*case.args)
     plan.save(path := folder / "plan.json")
     trainer = planner.ray.JaxTrainer(
@@ -131,6 +130,7 @@ def train(folder, cluster, *, kill=False, simulate=False):
         "plan": saved,
         "mesh": dict(plan.mesh.shape),
         "axes": sorted({axis for each in plan.collectives for axis in each.axes}),
+        "pipeline": plan.pipeline_axis,
         "devices": jax.device_count(),
         "losses": losses,
         "left_over": left_over(),
@@ -138,12 +138,13 @@ def train(folder, cluster, *, kill=False, simulate=False):
 
 
 def two_hosts(folder):
-    return train(folder, planner.Cluster("cpu", num_hosts=2, num_devices=4), kill=True)
+    cluster = planner.Cluster("cpu", num_hosts=2, num_devices=4)
+    return train(folder, cluster, planner.DataParallel("batch/*", zero=3), kill=True)
 
 
 def two_slices(folder):
     cluster = planner.Cluster(**SLICES, num_slices=2).with_mesh(slices=2, chips=8)
-    return train(folder, cluster, simulate=True)
+    return train(folder, cluster, planner.Pipeline("slices", 2), simulate=True)
 
 
 def two_machines(folder):

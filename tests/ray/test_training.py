@@ -34,7 +34,7 @@ def choices(plan):
 def check_training(driver, workers):
     """The workers, in which any solve raises, have the driver's plan and one device's losses."""
     assert driver["devices"] == 1 and driver["losses"][-1] < 0.9 * driver["losses"][0]
-    assert driver["axes"] == sorted(driver["mesh"])
+    assert driver["axes"] and (driver["pipeline"] or driver["axes"] == sorted(driver["mesh"]))
     assert driver["left_over"] == NOTHING
     for worker in workers:
         assert choices(worker["plan"]) == choices(driver["plan"])
@@ -52,9 +52,10 @@ def test_two_hosts_match_one_device_and_a_killed_worker_changes_nothing(seen):
     assert workers[2]["losses"] == workers[3]["losses"] == workers[0]["losses"][2:]
 
 
-def test_two_slices_are_reserved_and_train(seen):
+def test_two_slices_are_reserved_and_train_as_a_pipeline(seen):
     driver, workers = seen("two_slices")
     check_training(driver, workers)
+    assert driver["pipeline"] == "slices"
     assert [worker["rank"] for worker in workers] == [0, 1, 2, 3]
     assert workers[0]["processes"] == [0] * 4 + [1] * 4 + [2] * 4 + [3] * 4
 

@@ -58,8 +58,9 @@ def forcing(seed, *, kept=0.3, offloaded=0.0):
     """Has searches take a random policy, with the loss in chunks."""
 
     def guesses(economy, goal):
-        request, variant = economy.request, economy.plain._replace(cuts=economy.forced)
-        if loss := variant.cutter(request).loss(economy.devices):
+        request, variant = economy.request, economy.variant(economy.forced)
+        loss = variant.cutter(request).loss(economy.devices)
+        if loss and economy.allows((*variant.cuts, loss)):
             variant = variant._replace(cuts=(*variant.cuts, loss))
         rng = np.random.default_rng(seed)
         return [Guess(random_keeping(request, variant, rng, kept, offloaded), 0.0, 0.0)]

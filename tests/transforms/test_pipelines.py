@@ -1,5 +1,8 @@
 """A pipelined step computes what one device does."""
 
+import dataclasses
+import random
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -7,8 +10,10 @@ from jax import lax
 
 import planner
 from planner import Pipeline, PlannerError
-from tests.helpers import AS_WRITTEN, EAGER, array, assert_same, mesh_of
+from tests.helpers import AS_WRITTEN, EAGER, array, assert_same, at_random, mesh_of
+from tests.lowering.programs import KEEP_SHAPE
 from tests.transforms.layered import MODELS, arguments, dense, loss_of, simple, training
+from tests.transforms.running import forcing
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -117,3 +122,47 @@ def test_what_cannot_be_pipelined_is_an_error_with_its_line(layers, words):
     step = planner.search(training(layers), mesh_of(2), profile=EAGER, constraints=[Pipeline("x")])
     with pytest.raises(PlannerError, match=rf"cannot be met.*test_pipelines.py:\d+.* {words}"):
         step.plan(*arguments(4))
+
+
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16))]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_layers_under_any_plan(seed):
+    """Each example goes through random operations of its own, so that none mixes them."""
+    rng = random.Random(seed)
+    stages, count, extra = rng.choice([2, 3, 4]), rng.choice([2, 3, 6]), rng.choice([0, 0, 1])
+    seeds = [rng.random() for _ in range(3)]
+
+    def one(x, w):
+        for each in map(random.Random, seeds):
+            x = jnp.tanh(each.choice(KEEP_SHAPE)(each, x, w))
+        return x
+
+    def layer(x, w, shared):
+        return dense(jax.vmap(one, (0, None))(x, w["down"][:8]), w)
+
+    fn = training(simple(layer), rng.choice([jax.checkpoint, lambda body: body]))
+    with at_random(seed), forcing(seed):
+        check_steps(fn, arguments(stages * 2 + extra), mesh_of(stages, 2), count)
+
+
+def test_only_what_was_predicted_is_sent():
+    plan = check_steps(training(MODELS["rolling"]), arguments(4), mesh_of(2, 2), 3)
+    found = plan.verify()
+    assert found.ok, str(found)
+    assert any(
+        each.kind == "permute" and each.axes == ("x",) for each in found.compiled.collectives
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "stages"), [("llama", 2), ("llama", 3), ("moe", 4)])
+def test_the_benchmarks_models(name, stages):
+    models = pytest.importorskip("benchmarks.models")
+    module = models.MODELS[name]
+    config = dataclasses.replace(
+        module.Config(), layers=5, scan=True, dtype="float32", optimizer="sgd"
+    )
+    case = module.build(config)
+    check_steps(case.step, case.args, mesh_of(stages, 2), 4)

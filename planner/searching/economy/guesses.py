@@ -89,16 +89,27 @@ class Economy:
         variant, staging = self.plain._replace(cuts=cuts), self.staging
         if staging is None:
             return variant
-        if variant.microbatches > 1:  # they have as many examples as before, if they can
-            count = max(staging.count // variant.microbatches, 1)
-            counts = (n for n in range(count, 0, -1) if count % n == 0)
+        if cuts:  # its microbatches have as many examples as before
+            counts = [max(staging.count // variant.microbatches, 1)]
             graph = variant.cutter(self.request).graph
             staging = next(wishes.allowed(graph, staging.axis, staging.stages, counts))
         return variant._replace(pipeline=staging, hoisted=True)
 
+    def allows(self, cuts: Cuts) -> bool:
+        """Whether the pipeline, if there is one, can be made within these loops."""
+        try:
+            self.variant(cuts)
+        except Obstacle:
+            return False
+        return True
+
     def first_goal(self, limit: int) -> float:
         """What the even split's peak may be, to leave room for gathered weights."""
         gathered = gathered_bytes(self.written.workload) * (self.devices > 1)
+        if self.staging:
+            limit -= int(
+                Outlook(self.written.workload).replica_bytes(self.target, self.staging.axis)
+            )
         return limit - min(gathered, tuning.GATHERED_SHARE * limit)
 
     def guesses(self, goal: float) -> list[Guess]:
@@ -142,7 +153,8 @@ class Economy:
         return found
 
     def _with_loss(self, cuts: Cuts) -> list[Cuts]:
-        return self.parts.with_loss(cuts, _NEGLIGIBLE * self.footprint.held[0])
+        found = self.parts.with_loss(cuts, _NEGLIGIBLE * self.footprint.held[0])
+        return list(filter(self.allows, found))
 
     def _within(self, cuts: Cuts, goal: float, host: float) -> Iterator[Guess]:
         is_own = cuts == self.forced and self.as_written(cuts).peak <= goal
@@ -232,7 +244,7 @@ class Economy:
             counts = counts[counts.index(best) :][:3]
         else:
             counts = [n for n in counts if least / n <= _NEGLIGIBLE * fixed][:1] or counts[-1:]
-        return [(batch._replace(count=count),) for count in counts]
+        return list(filter(self.allows, ((batch._replace(count=count),) for count in counts)))
 
     def _parked(self, host: float) -> tuple[tuple[tuple[int, int], ...], float]:
         """As much as fits the host of the donated optimizer's state that the plan lays out, as for

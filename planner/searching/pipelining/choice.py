@@ -89,7 +89,8 @@ def _prospects(plan: PlanData, request: PlanRequest, wanted: float) -> list[_Pro
     for each, axis, spared in _places(request, target, waits):
         work, stated = plan.seconds - spared, wishes.stated_count(request)
         counts = [stated] if stated else outlook.counts(each, axis, work)
-        if counts and each.mesh.shape[axis] <= (outlook.layers or math.inf):
+        has_room = outlook.replica_bytes(each, axis) < request.options.memory_limit / 2
+        if counts and has_room and each.mesh.shape[axis] <= (outlook.layers or math.inf):
             found.append(
                 _Prospect(outlook.seconds(each, axis, counts[0], work), each, axis, counts)
             )

@@ -49,7 +49,14 @@ class Outlook:
         """The numbers of microbatches that divide the batch, the most promising first."""
         most = min(self.batch, tuning.MOST_MICROBATCHES)
         counts = [n for n in range(2, most + 1) if self.batch % n == 0]
+        counts = [n for n in counts if self.batch // n % _replicas(target, axis) == 0] or counts
         return sorted(counts, key=lambda count: self.seconds(target, axis, count, work))
+
+    def replica_bytes(self, target: Target, axis: str) -> float:
+        """What a device holds beyond its even share: copies of weights, and sums of gradients."""
+        return (
+            (4 * self.passes - 2) * self.weights * (_replicas(target, axis) - 1) / target.mesh.size
+        )
 
     def seconds(self, target: Target, axis: str, count: int, work: float) -> float:
         """For a step that takes `work` if nothing crosses the axis, and no device is idle."""
@@ -62,3 +69,14 @@ class Outlook:
         tick += self.passes * costs.collective_seconds(PERMUTE, (axis,), handed / count)
         ends = 2 * self.passes * costs.collective_seconds(ALL_GATHER, (axis,), handed)
         return float(work * (1 - self.share) + layers + ticks * tick + ends)
+
+
+def _replicas(target: Target, axis: str) -> int:
+    """The pipelines that run side by side, where other axes cross the stages' slow link too.
+
+    No tick can afford to send anything along those.
+    """
+    link = target.topology.spans((axis,))[0].link
+    others = target.topology.spans([each for each in target.sizes if each != axis])
+    is_slow = any(span.link.bandwidth > link.bandwidth for span in others)
+    return math.prod(span.size for span in others if span.link == link) if is_slow else 1
