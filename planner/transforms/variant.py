@@ -11,6 +11,7 @@ from planner.graph.trips import StatedTrips, with_stated_trips
 from planner.transforms.broadcasts import sink_broadcasts
 from planner.transforms.casts import hoist_casts
 from planner.transforms.checks import shrink_checks
+from planner.transforms.counted_indices import batch_counted_indices
 from planner.transforms.ffts import stage_ffts
 from planner.transforms.fixed_windows import fix_windows
 from planner.transforms.ghost_cells import drop_ghost_cells
@@ -30,7 +31,15 @@ from planner.transforms.scatters import fold_scatters
 from planner.transforms.sliced_products import trim_products
 from planner.transforms.stacks import update_in_place
 
-_WIDENINGS = (fix_windows, drop_ghost_cells, join_rolls, fold_pads, trim_products, shrink_checks)
+_WIDENINGS = (
+    fix_windows,
+    drop_ghost_cells,
+    join_rolls,
+    fold_pads,
+    trim_products,
+    shrink_checks,
+    batch_counted_indices,
+)
 """Each spells something so that it can be split, or split for fewer collectives."""
 
 

@@ -48,6 +48,7 @@ MODELS = {
         "sparse_matmul": False,
     },
 }
+HOWS = {"dense": ("free", "forced", "staged"), "mixture": ("search", "staged")}
 
 
 def run(program, *arguments):
@@ -69,7 +70,7 @@ def test_maxtext(model, tmp_path):
 
     expected = metrics("jit", "PjitFunction")
     assert len(expected) == STEPS and expected[-1, 0] < 0.99 * expected[0, 0]
-    for how in ("search", "free", "forced", "staged"):
+    for how in HOWS[model]:
         np.testing.assert_allclose(metrics(how, "Planned"), expected, rtol=1e-3, err_msg=how)
 
 

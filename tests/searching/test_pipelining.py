@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import planner
+from examples import llama_70b
 from planner import BatchOn, Cluster, DataParallel, Microbatches, Pipeline, PlannerError
 from planner.hardware.figures import changed
 from tests.helpers import FLOPS, abstract_mesh, bytes_by_kind, plain, shaped
@@ -163,7 +164,8 @@ def test_a_malformed_pipeline(bad):
 @pytest.mark.slow
 @pytest.mark.parametrize("constraints", [[], [Pipeline("x")]])
 def test_with_the_mesh_left_open_the_stages_are_the_hosts(constraints):
-    profile = changed(planner.Profile.load("h100-sxm"), {"links.network.bandwidth": 4e9})
-    step = planner.search(training(), Cluster(profile, num_hosts=4), constraints=constraints)
-    found = step.plan(shaped(128, 8192, 8192), shaped(32, 512, 8192))
-    assert (found.pipeline_axis, found.mesh.shape["x"]) == ("x", 4)
+    profile = changed(planner.Profile.load("h100-sxm"), {"links.network.bandwidth": 6e9})
+    fn, (state, batch), options = llama_70b.setup()
+    step = planner.search(fn, Cluster(profile, num_hosts=8), constraints=constraints, **options)
+    found = step.plan(state, dict.fromkeys(batch, shaped(32, 2048, dtype="int32")))
+    assert (found.pipeline_axis, found.mesh.shape["x"]) == ("x", 8)

@@ -56,6 +56,14 @@ def rolling(x, w, shared):
     return dense(x + jnp.roll(x, 1, 1) / 2, w)
 
 
+def routed(x, w, shared):
+    """As MaxText spreads the chosen experts' gates."""
+    gates, chosen = lax.top_k(x, 2)
+    rows = jnp.arange(len(x))[:, None, None], jnp.arange(LENGTH)[:, None]
+    spread = jnp.zeros_like(x).at[(*rows, chosen)].set(jax.nn.softmax(gates))
+    return dense(x + spread + x[(*rows, chosen[..., :1])], w)
+
+
 def nested(x, w, shared):
     return lax.scan(lambda x, up: (dense(x, w | {"up": up}), None), x, jnp.stack([w["up"]] * 2))[0]
 
@@ -127,7 +135,7 @@ def time_major(x, params, shared):
 
 MODELS = {
     **{each.__name__: simple(each) for each in (normalized, masked, attending, kernel, rolling)},
-    **{each.__name__: simple(each) for each in (nested, branching, counted)},
+    **{each.__name__: simple(each) for each in (routed, nested, branching, counted)},
     **{each.__name__: each for each in (dropping, auxiliary, balanced, two_stacks, flattened)},
     "time_major": time_major,
     "carried key": partial(dropping, carried=True),
