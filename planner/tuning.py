@@ -100,8 +100,9 @@ FULL = 0.85
 
 PIPELINE_GAIN = 0.05
 """The least share of a step that a pipeline must save. It changes where the state lies."""
-PIPELINE_NOTED = 0.2
-"""The outlook is rough. A pipeline that cannot be made is mentioned if it promises this share."""
+PIPELINE_LEAD = 0.2
+"""A lead that neither more search nor the outlook's error would undo. A pipeline that has it ends
+the search, and one that promises it but cannot be made is mentioned."""
 TICK_TRAFFIC = 2, 14
 """The bytes that a tick moves for each weight, without and with a backward pass."""
 

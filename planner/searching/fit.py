@@ -58,6 +58,8 @@ class MemoryFit:
         """That of a draft which was passed over, since it offloads more than it may."""
         self._solved: dict[int, tuple[Answer, int]] = {}
         """By the peak that was aimed at: the answer, and the limit that its ILP had."""
+        self._hopeless: set[int] = set()
+        """The limits for which a whole search has found nothing."""
         self._needed: dict[DraftPlan, int] = {}
         self._timelines: dict[tuple[Answer, int], tuple[Schedule, Timeline]] = {}
 
@@ -69,6 +71,8 @@ class MemoryFit:
         The search gives up once it is proven that none takes less than `cutoff` seconds. With a
         `measure`, the compiled peak must be within the limit too.
         """
+        if cutoff == math.inf and limit in self._hopeless:
+            return None
         goal = allowed = limit  # for the simulator's peak, and for the ILP's
         answer, misses, retreats, compiles = None, 0, 0, 0
         while compiles < BUDGETS.compiles:
@@ -107,6 +111,9 @@ class MemoryFit:
                 self.rejected, retreats, compiles = found, 0, compiles + 1
                 goal = self._lower_goal(found.peak_bytes, needed, limit)
             allowed, answer, misses = goal, None, 0
+        self._hopeless.update(
+            [limit] * (cutoff == math.inf and not (compiles or self.rounds.optional))
+        )
         return None
 
     def smallest(self) -> DraftPlan | None:

@@ -18,15 +18,19 @@ def searched(request: PlanRequest, measure: Measure) -> PlanData:
     deadline = Deadline(request.options.time_limit)
     asked = [each for each in request.options.constraints if isinstance(each, Pipeline)]
     with Progress(request.options.name) as progress:
-        try:
-            if request.meshes is not None:
-                plan = chosen(request, deadline, progress, measure)
-            elif asked:
-                plan = choice.forced(request, deadline, progress, measure)
-            else:
-                bargain = Bargain(request)
-                fit = MemoryFit(bargain.prepared(request), deadline, progress)
-                plan = best_plan(bargain, fit, measure)
-        except Obstacle as obstacle:
-            raise wishes.refusal(asked[-1], request, obstacle) from None
-        return plan if asked else choice.improved(plan, request, deadline, progress, measure)
+        if asked:
+            try:
+                if request.meshes is None:
+                    return choice.forced(request, deadline, progress, measure)
+                return chosen(request, deadline, progress, measure, lambda draft: None)
+            except Obstacle as obstacle:
+                raise wishes.refusal(asked[-1], request, obstacle) from None
+        rival = choice.Rival(request, deadline, progress, measure)
+        if request.meshes is not None:
+            plan = chosen(request, deadline, progress, measure, rival.early)
+        else:
+            bargain = Bargain(request)
+            fit = MemoryFit(bargain.prepared(request), deadline, progress)
+            draft = fit.within(fit.limit)
+            plan = (draft and rival.early(draft)) or best_plan(bargain, fit, measure)
+        return plan if plan.variant.pipeline else rival.final(plan)

@@ -49,7 +49,7 @@ def test_a_slow_link_gets_a_pipeline_and_a_fast_one_does_not(chosen):
         None,
     )
     assert chosen.seconds < without.seconds / 1.5 and chosen.in_shardings[0].spec[0] == "x"
-    assert "pipeline parallel" in str(chosen) and "best plan without a pipeline" in str(chosen)
+    assert "pipeline parallel" in str(chosen) and "found without a pipeline" in str(chosen)
     assert re.search(r"pipeline +along x +none", chosen.diff(without))
 
 

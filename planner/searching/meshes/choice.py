@@ -6,6 +6,7 @@ round each, which starts from that shape's plan, and the one that gains most get
 """
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 
 from planner import compat
@@ -14,6 +15,7 @@ from planner.frontend.constraints import Pipeline
 from planner.frontend.request import PlanRequest
 from planner.progress import Progress
 from planner.searching.deadline import Deadline
+from planner.searching.draft import DraftPlan
 from planner.searching.meshes import slow_link
 from planner.searching.meshes.trials import OtherProgram, Trials
 from planner.searching.meshes.verdicts import Trial, Verdict, choice_notes
@@ -23,10 +25,16 @@ from planner.target import shapes
 from planner.tuning import BUDGETS
 
 _ON_THE_MESH = ("reshard", "shard_map", "sharding_constraint")
+Shortcut = Callable[[DraftPlan], PlanData | None]
+"""Given the best draft on one or two axes, it may give a plan that ends the search."""
 
 
 def chosen(
-    request: PlanRequest, deadline: Deadline, progress: Progress, measure: Measure
+    request: PlanRequest,
+    deadline: Deadline,
+    progress: Progress,
+    measure: Measure,
+    shortcut: Shortcut,
 ) -> PlanData:
     """The plan on the best mesh. One trace serves all meshes, unless the function reads them."""
     on_mesh = _ON_THE_MESH if request.options.annotations else ("shard_map",)
@@ -35,16 +43,20 @@ def chosen(
         is_staged or compat.contains(request.traced.jaxpr, lambda x: x.primitive.name in on_mesh)
     ):
         with contextlib.suppress(OtherProgram):
-            return _chosen(Trials(request, progress, deadline, one_trace=True), measure)
-    return _chosen(Trials(request, progress, deadline, one_trace=False), measure)
+            return _chosen(Trials(request, progress, deadline, one_trace=True), measure, shortcut)
+    return _chosen(Trials(request, progress, deadline, one_trace=False), measure, shortcut)
 
 
-def _chosen(trials: Trials, measure: Measure) -> PlanData:
+def _chosen(trials: Trials, measure: Measure, shortcut: Shortcut) -> PlanData:
     while True:
         for shape in trials.meshes.shapes:
             trials.search(shape)
         if not trials.retreat():
             break
+    if trials.leaders:
+        _, fit = min(trials.leaders.values(), key=lambda each: each[0].rank)
+        if (draft := fit.within(fit.limit)) and (other := shortcut(draft)):
+            return other
     quick = slow_link.time_without(trials)
     _add_axes(trials)
     winner, plan = _finish(trials, measure)

@@ -59,33 +59,61 @@ def follow(
     count: int,
     goes_through: Callable[[int], bool] = lambda value: True,
 ) -> Marks:
-    """Spreads a value's mark both ways, within its scope and the regions in that scope."""
+    """Spreads a value's mark both ways, within its scope and the regions in that scope.
+
+    It does not pass through what is made of constants, since one `arange` or one array of zeros may
+    serve for unrelated dimensions. That is marked last, if all its readers agree.
+    """
     found, pending = Marks(dict([seed]), {}), deque([seed[0]])
-    maker = graph.maker(seed[0])
+    maker, filled = graph.maker(seed[0]), _from_constants(graph)
     bounds = {*graph.arguments, *graph.results, *graph.scopes[maker.scope if maker else 0].edges}
+
+    def spread(index: int, position: int, mark: Mark) -> None:
+        """From the array at `position` among an operation's operands and results."""
+        op = graph.ops[index]
+        if index in found.ops or op.edge in bounds:
+            return
+        if op.edge >= 0:
+            new = _of_edge(graph, op, mark)
+        else:
+            marks = _of_operation(graph, op, rules[index], position, mark, count)
+            new = {index: marks} if marks else {}
+        arrays = [pair for n, each in new.items() for pair in _arrays(graph.ops[n], each)]
+        own = {v: each for v, each in arrays if each and not (v in graph.constants or v in filled)}
+        if all(
+            found.values.get(v, each) == each == own[v] for v, each in arrays if each and v in own
+        ):
+            found.ops.update(new)
+            pending.extend(v for v in own if v not in found.values and goes_through(v))
+            found.values.update(own)
+
     while pending:
-        value = pending.popleft()
-        sites = [(user, position, False) for user, position in graph.uses[value]]
-        if (index := graph.producers[value]) >= 0:
-            sites.insert(0, (index, graph.ops[index].results.index(value), True))
-        for index, position, is_result in sites:
-            op, mark = graph.ops[index], found.values[value]
-            if index in found.ops or op.edge in bounds:
-                continue
-            if op.edge >= 0:
-                new = _of_edge(graph, op, mark)
-            else:
-                at = position + len(op.operands) * is_result
-                marks = _of_operation(graph, op, rules[index], at, mark, count)
-                new = {index: marks} if marks else {}
-            arrays = [pair for n, each in new.items() for pair in _arrays(graph.ops[n], each)]
-            arrays = [(v, each) for v, each in arrays if each and v not in graph.constants]
-            if all(found.values.get(v, each) == each for v, each in arrays):
-                found.ops.update(new)
-                for v, each in arrays:
-                    if v not in found.values and each:
-                        found.values[v] = each
-                        pending += [v] * goes_through(v)
+        mark = found.values[value := pending.popleft()]
+        if maker := graph.maker(value):
+            position = len(maker.operands) + maker.results.index(value)
+            spread(graph.producers[value], position, mark)
+        for user, position in graph.uses[value]:
+            spread(user, position, mark)
+    for value in sorted(filled, key=graph.producers.__getitem__, reverse=True):
+        readers = (
+            found.ops.get(user) and found.ops[user].operands[n] for user, n in graph.uses[value]
+        )
+        op = graph.ops[index := graph.producers[value]]
+        if len(wanted := set(readers)) == len(op.results) == 1 and (agreed := wanted.pop()):
+            spread(index, len(op.operands), agreed)
+    return found
+
+
+def _from_constants(graph: Graph) -> set[int]:
+    """The values that are computed from scalar constants alone, in whichever scope."""
+    scalars = {value for value in graph.constants if not graph.types[value].shape}
+    found, edges = set[int](), set[int]()
+    for op in graph.ops:
+        is_fixed = all(value in found or value in scalars for value in op.operands)
+        if op.kind is OpKind.SINK and is_fixed and graph.edge_kind(op) is EdgeKind.SHARED:
+            edges.add(op.edge)
+        elif op.edge in edges or (op.edge < 0 and is_fixed and len(op.results) == 1):
+            found.update(op.results)
     return found
 
 
