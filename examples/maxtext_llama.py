@@ -1,8 +1,10 @@
-"""Plans MaxText's Llama-3.1 8B for 32 TPU v6e chips, with none attached, and saves the plan.
+"""MaxText 0.2.7's training step, for hardware that is not attached.
 
-    python examples/maxtext_llama.py [plan.json [MaxText's key=value ...]]
+    python examples/maxtext_llama.py [plan.json]
 
-It needs MaxText 0.2.7. If the file exists, the plan is loaded from it, with no search.
+That plans Llama-3.1 8B for 32 TPU v6e chips and saves the plan, or loads it if the file exists.
+`planner search` and `planner sweep` take `examples/maxtext_llama.py:setup`, with axes of MaxText's
+names. The variable MAXTEXT may hold more of its settings, as in "model_name=llama3.1-70b".
 """
 
 import os
@@ -20,39 +22,39 @@ from maxtext.utils import maxtext_utils, sharding
 
 import planner
 
-path, *overrides = sys.argv[1:] or ["plan.json"]
-cluster = planner.Cluster("tpu-v6e", topology="4x8")
-settings = {
-    "model_name": "llama3.1-8b",
-    "per_device_batch_size": 1,
-    "max_target_length": 8192,
-    "log_config": False,
-    "dataset_type": "synthetic",
-    "enable_checkpointing": False,
-    "skip_jax_distributed_system": True,
-    "internal_compile": True,  # these three size the config for devices that are absent
-    "internal_compile_num_devices": cluster.num_devices,
-    "compile_topology_num_slices": 1,
-} | dict(each.split("=", 1) for each in overrides)
-base = Path(maxtext.__file__).parent / "configs" / "base.yml"
-config = pyconfig.initialize(["", str(base), *(f"{k}={v}" for k, v in settings.items())])
-jax.config.update("jax_default_prng_impl", config.prng_impl)
+SETTINGS = """model_name=llama3.1-8b per_device_batch_size=1 max_target_length=8192 log_config=false
+dataset_type=synthetic enable_checkpointing=false skip_jax_distributed_system=true
+internal_compile=true compile_topology_num_slices=1"""
 
-# MaxText gets an ordinary Mesh, with its own twelve axes.
-axes = dict.fromkeys(config.mesh_axes, 1) | {"fsdp": cluster.num_devices}
-mesh = cluster.with_mesh(**axes).jax_mesh()
-args, _, state, _, model = train_compile.get_shaped_inputs(mesh, config)
-params, state = sharding.maybe_update_params_sharding_with_opt(config, state)
-state = sharding.build_zero1_input_state_mesh_shardings(config, state, params)
-step, ins, outs, _, donated = maxtext_utils.get_functional_train_with_signature(
-    train.train_step, sharding.get_input_data_sharding(config, mesh), state, model, config, params
-)
 
-options = {"in_shardings": ins, "out_shardings": outs, "donate_argnums": donated}
-with logical_axis_rules(config.logical_axis_rules):
-    if Path(path).exists():
-        plan = planner.load(path, step, mesh, **options).plan(*args)
-    else:
-        plan = planner.search(step, mesh, **options).plan(*args)
-        plan.save(path)
-print(plan)
+def setup(mesh):
+    """The step, the shapes of its arguments, and what MaxText gives `jax.jit`."""
+    settings = dict(x.split("=", 1) for x in f"{SETTINGS} {os.getenv('MAXTEXT', '')}".split())
+    settings |= {"internal_compile_num_devices": mesh.size, "ici_fsdp_parallelism": 1}
+    settings |= {f"ici_{axis}_parallelism": size for axis, size in mesh.shape.items()}
+    base = Path(maxtext.__file__).parent / "configs" / "base.yml"
+    config = pyconfig.initialize(["", str(base), *(f"{k}={v}" for k, v in settings.items())])
+    jax.config.update("jax_default_prng_impl", config.prng_impl)
+    sizes = [mesh.shape.get(axis, 1) for axis in config.mesh_axes]  # it has twelve
+    mesh = jax.sharding.Mesh(mesh.devices.reshape(sizes), tuple(config.mesh_axes))
+    args, _, state, _, model = train_compile.get_shaped_inputs(mesh, config)
+    params, state = sharding.maybe_update_params_sharding_with_opt(config, state)
+    state = sharding.build_zero1_input_state_mesh_shardings(config, state, params)
+    batch = sharding.get_input_data_sharding(config, mesh)
+    step, ins, outs, _, donated = maxtext_utils.get_functional_train_with_signature(
+        train.train_step, batch, state, model, config, params
+    )
+    options = {"in_shardings": ins, "out_shardings": outs, "donate_argnums": donated}
+    return logical_axis_rules(config.logical_axis_rules)(step), args, options
+
+
+if __name__ == "__main__":
+    path = Path([*sys.argv, "plan.json"][1])
+    mesh = planner.Cluster("tpu-v6e", topology="4x8").with_mesh(fsdp=32).jax_mesh()
+    step, args, options = setup(mesh)
+    planned = (
+        planner.load(path, step, **options) if path.exists() else planner.search(step, **options)
+    )
+    plan = planned.plan(*args)
+    plan.save(path)
+    print(plan)

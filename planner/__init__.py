@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `_HOMES`
     from planner.api.plan import Plan as Plan
     from planner.api.planned import Planned as Planned
     from planner.api.searching import search as search
+    from planner.api.sweeping import sweep as sweep
     from planner.backend.contract import Backend as Backend
     from planner.backend.optimization import Optimization as Optimization
     from planner.backend.registry import backends as backends
@@ -67,6 +68,7 @@ _HOMES = {
     "register_rule": "rules.registry",
     "search": "api.searching",
     "shardable": "rules.shardable",
+    "sweep": "api.sweeping",
 }
 
 _PACKAGES = ("backend", "ray", "testing")

@@ -48,6 +48,19 @@ def _axes(text: str) -> dict[str, int]:
     return {name: int(size) for name, size in pairs}
 
 
+def _open_axes(text: str) -> dict[str, list[float] | None]:
+    pairs = [part.strip().partition("=") for part in text.split(",")]
+    if not all(name for name, _, _ in pairs) or len({name for name, _, _ in pairs}) < len(pairs):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a list of different axes, such as data,fsdp,tensor=1/2/4"
+        )
+    return {name: [*map(_count, sizes.split("/"))] if sign else None for name, sign, sizes in pairs}
+
+
+def _several(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [parse(each.strip()) for each in text.split(",")]
+
+
 def _kind(name: str) -> str:
     return kind_named(name) or name
 
@@ -56,6 +69,7 @@ def parser() -> argparse.ArgumentParser:
     whole = argparse.ArgumentParser(prog="planner", description="Finds shardings for JAX.")
     commands = whole.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_search(commands)
+    _add_sweep(commands)
     _add_solve(commands)
     _add_profile(commands)
     commands.add_parser(
@@ -88,12 +102,7 @@ def _add_search(commands: Any) -> None:
     add("--slices", dest="num_slices", type=int, metavar="N", help="its slices")
     add("--mesh", type=_axes, metavar="NAME=N,...", help="the mesh's axes, outermost first")
     add("--profile", help="the profile for the attached devices")
-    add = parser.add_argument_group("search").add_argument
-    add("--memory-limit", metavar="SIZE", help="for one device, such as 14GiB")
-    add("--host-memory-limit", metavar="SIZE", help="the most to offload from one device")
-    add("--time-limit", type=float, metavar="SECONDS", help="of search (default: 60)")
-    about = "an argument to donate, from 0"
-    add("--donate", dest="donate_argnums", type=int, action="append", metavar="N", help=about)
+    _add_limits(parser, "of search (default: 60)")
     add = parser.add_argument_group("output").add_argument
     add("--estimate", action="store_true", help="also price the step under jax.jit, and the gain")
     add("--explain", action="store_true", help="also say what costs most, and what is replicated")
@@ -102,6 +111,42 @@ def _add_search(commands: Any) -> None:
     )
     add("--report", metavar="FILE", help="write the HTML report")
     add("-o", "--output", metavar="FILE", help="save the plan, for planner.load")
+    add("--json", action="store_true", help="print one JSON object instead of text")
+
+
+def _add_limits(parser: argparse.ArgumentParser, time_limit: str) -> None:
+    add = parser.add_argument_group("search").add_argument
+    add("--memory-limit", metavar="SIZE", help="for one device, such as 14GiB")
+    add("--host-memory-limit", metavar="SIZE", help="the most to offload from one device")
+    add("--time-limit", type=float, metavar="SECONDS", help=time_limit)
+    about = "an argument to donate, from 0"
+    add("--donate", dest="donate_argnums", type=int, action="append", metavar="N", help=about)
+
+
+def _add_sweep(commands: Any) -> None:
+    """Declare `planner sweep` and its options."""
+    parser = commands.add_parser(
+        "sweep",
+        help="try the sizes of a step's own mesh axes, on one cluster or several",
+        description="Plans a step for each way to size its mesh's axes, and prints a table. "
+        "FUNCTION takes `mesh`, and returns what it does for `planner search`.",
+        epilog="example: planner sweep train:setup --axes data,fsdp,tensor --cluster tpu-v6e "
+        "--devices 128,256 --estimate",
+    )
+    parser.set_defaults(run="sweep:run")
+    parser.add_argument("target", metavar="MODULE:FUNCTION", help="or FILE.py:FUNCTION")
+    about = "the mesh's axes, outermost first, each with any size or as in tensor=1/2/4"
+    parser.add_argument("--axes", type=_open_axes, required=True, metavar="NAME,...", help=about)
+    add = parser.add_argument_group("hardware: each profile in each size").add_argument
+    about = "a name from `planner backends`, or a file; may be repeated"
+    add("--cluster", action="append", required=True, metavar="PROFILE", help=about)
+    for flag in "hosts", "devices", "slices":
+        add(f"--{flag}", dest=f"num_{flag}", type=_several(_count), metavar="N,...")
+    add("--topology", type=_several(str), metavar="AxB,...", help="the shape of each slice")
+    _add_limits(parser, "for the whole sweep, tracing included (default: 60)")
+    add = parser.add_argument_group("output").add_argument
+    add("--estimate", action="store_true", help="price the step under jax.jit, and search nothing")
+    add("-o", "--output", metavar="FILE", help="save the quickest plan, for planner.load")
     add("--json", action="store_true", help="print one JSON object instead of text")
 
 

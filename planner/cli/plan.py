@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from planner import files
+from planner.api import setups
 from planner.api.estimating import estimate
 from planner.api.plan import Plan
 from planner.api.planned import Planned
@@ -88,11 +89,12 @@ def _step(arguments: argparse.Namespace, check_outputs: Callable[[], None]) -> t
     step, args, options = user_code.load(arguments.target, hold)
     check_outputs()
     options.update(_given(arguments, _SEARCH_KEYWORDS))
+    held = [setups.own_mesh(each, options) for each in held]
     if held and cluster:
         cluster = cluster.with_mesh(**held[0].shape)
     mesh = cluster or (held[0] if held else _attached(arguments.mesh))
     with user_code.reported("Planning the step"):
-        return user_code.search_for(args)(step, mesh, **options), args
+        return setups.search_for(args)(step, mesh, **options), args
 
 
 def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:

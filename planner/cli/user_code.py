@@ -1,4 +1,4 @@
-"""Imports and runs the code that `planner search` is pointed at. Its failures are one message."""
+"""Imports and runs the code that a command is pointed at. Its failures are one message."""
 
 import contextlib
 import functools
@@ -13,14 +13,11 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-import jax
-
-import planner
+from planner.api.setups import Setup, taken_apart
 from planner.errors import PlannerError
 from planner.graph.sources import is_users
 from planner.hardware import fields
 
-_OPTIONS = (*list(inspect.signature(planner.search).parameters)[2:], "donate")
 _LONGEST = 600  # Characters of an exception's message: JAX's can hold a whole jaxpr.
 
 
@@ -49,11 +46,24 @@ def _where(error: BaseException) -> str:
     return f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
 
 
-def load(
-    target: str, mesh: Callable[[], Any]
-) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    """Call the function that `MODULE:FUNCTION` names, and return its step, arguments and options.
-    If it has a parameter `mesh`, it is given `mesh()`."""
+def load(target: str, mesh: Callable[[], Any]) -> Setup:
+    """Call the function that `MODULE:FUNCTION` names, with `mesh()` if it has such a parameter."""
+    wanted = "takes no arguments or only `mesh`, and returns `step, args`, with `args` a tuple"
+    function, named = _function(target, wanted)
+    given = {each: mesh() for each in named}
+    with reported(target):
+        made = function(**given)
+    return taken_apart(made, target, wanted)
+
+
+def for_meshes(target: str) -> Callable[[Any], Any]:
+    """That function, as a sweep calls it."""
+    function, named = _function(target, "takes only `mesh`, and returns `step, args, options`")
+    return lambda mesh: function(**dict.fromkeys(named, mesh))
+
+
+def _function(target: str, wanted: str) -> tuple[Callable[..., Any], set[str]]:
+    """With the name of its parameter `mesh`, if it has one."""
     place, _, name = target.rpartition(":")
     if not place or not name:
         raise PlannerError(f"{target!r} is not MODULE:FUNCTION. Write it like train:setup.")
@@ -63,7 +73,6 @@ def load(
     except AttributeError:
         names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise PlannerError(f"{place} has no {name!r}. {fields.choices(name, names)}") from None
-    wanted = "takes no arguments or only `mesh`, and returns `step, args`, with `args` a tuple"
     try:
         signature = inspect.signature(function)
         named = {"mesh"}.intersection(signature.parameters)
@@ -72,20 +81,7 @@ def load(
         raise PlannerError(
             f"{target} cannot be called alone. Give a function that {wanted}."
         ) from None
-    given = {each: mesh() for each in named}
-    with reported(target):
-        made = function(**given)
-    parts = made if isinstance(made, tuple | list) else [made]
-    if len(parts) > 1 and callable(parts[0]):
-        step, args, options = parts[0], parts[1], parts[2] if parts[2:] else {}
-        if len(parts) > 3 or type(args) not in (tuple, list) or not isinstance(options, dict):
-            return step, tuple(parts[1:]), {}
-        for option in options:
-            mistake = f"{target} returned the option {option!r}, which search does not have."
-            fields.check_known(option, _OPTIONS, mistake)
-        return step, tuple(args), dict(options)
-    returned = ", ".join(type(each).__name__ for each in parts[:6])
-    raise PlannerError(f"{target} returned {returned or 'nothing'}. Give a function that {wanted}.")
+    return function, named
 
 
 def files_named(target: str) -> list[str]:
@@ -120,16 +116,3 @@ def _imported(place: str) -> Any:
         f"There is no module {place!r}, installed or in {os.getcwd()}. Run the command from its "
         "folder, or give its file, as in path/to/train.py:setup."
     )
-
-
-def search_for(args: tuple[Any, ...]) -> Callable[..., Any]:
-    """`nnx_search` or `filter_search` if the arguments hold such a model, or else `search`."""
-    for module, kind, search in (
-        ("flax.nnx", "Pytree", "nnx_search"),
-        ("equinox", "Module", "filter_search"),
-    ):
-        if (base := getattr(sys.modules.get(module), kind, None)) is not None:
-            found = jax.tree.leaves(args, is_leaf=lambda x, base=base: isinstance(x, base))  # type: ignore[misc]
-            if any(isinstance(each, base) for each in found):
-                return getattr(planner, search)
-    return planner.search

@@ -58,6 +58,8 @@ class Options:
     """The framework whose objects the function takes."""
     saved: tuple[dict[str, Any], str] | None = None
     """The plan to use in place of a search, and what errors call it."""
+    cutoff: float | None = None
+    """In a sweep: the seconds that a plan must beat. Its search ends as soon as none can."""
     as_jit: bool = False
     """Whether nothing is searched, and the plan is what `jax.jit` would run."""
 

@@ -76,7 +76,9 @@ def shard_map(call: Call, *, automatic: bool = True) -> OpShardingRule:
         tuple(dims(*pair) for pair in zip(edges, call.params[key], strict=True))
         for edges, key in ((graph.arguments, "in_specs"), (graph.results, "out_specs"))
     )
-    manual = math.prod(counts[len(threads.all) :])
+    manual = math.prod(
+        sizes[axis] for axis in {a for x in fixed[len(threads.all) :] for a in x or ()}
+    )
     used = {axis for axes in fixed for axis in axes or ()}
     if threads.all:  # the compiler has no say in the manual axes that no spec names, either
         factor(tuple(a for a, size in frame.sizes.items() if size > 1 and a not in used))

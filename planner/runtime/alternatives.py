@@ -18,7 +18,7 @@ def what_if(plan: PlanData, constraints: Sequence[object]) -> PlanData:
     if len(constraints) == 1 and isinstance(constraints[0], list | tuple):
         constraints = constraints[0]
     added = checked_constraints(constraints)
-    options = replace(plan.request.options.within(plan.memory_limit), saved=None)
+    options = replace(plan.request.options.within(plan.memory_limit), saved=None, cutoff=None)
     request = replace(plan.request, options=options)
     if not plan.variant.annotations:
         added += (IgnoreAnnotations(),)

@@ -3,6 +3,7 @@
 from planner.frontend.constraints import Pipeline
 from planner.frontend.request import PlanRequest
 from planner.progress import Progress
+from planner.searching.bounds import check_bounds
 from planner.searching.deadline import Deadline
 from planner.searching.economy.bargaining import Bargain
 from planner.searching.fit import MemoryFit
@@ -31,6 +32,8 @@ def searched(request: PlanRequest, measure: Measure) -> PlanData:
         else:
             bargain = Bargain(request)
             fit = MemoryFit(bargain.prepared(request), deadline, progress)
+            if request.options.cutoff is not None:
+                check_bounds(fit, request.options.cutoff)
             draft = fit.within(fit.limit)
             plan = (draft and rival.early(draft)) or best_plan(bargain, fit, measure)
         return plan if plan.variant.pipeline else rival.final(plan)

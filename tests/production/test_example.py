@@ -12,7 +12,7 @@ import runpy, warnings, planner
 from planner.searching import rounds
 rounds.formulate = None
 warnings.simplefilter("error", planner.PlannerWarning)
-plan = runpy.run_path({str(EXAMPLE)!r})["plan"]
+plan = runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")["plan"]
 assert "tpu_custom_call" in plan.lower().as_text()
 """
 
