@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-import planner
+from planner.api.equinox import filter_search
+from planner.api.nnx import nnx_search
 from planner.api.searching import search
 from planner.errors import PlannerError
 from planner.hardware import fields
@@ -38,14 +39,14 @@ def taken_apart(made: Any, name: str, wanted: str) -> Setup:
 
 def search_for(args: tuple[Any, ...]) -> Callable[..., Any]:
     """`nnx_search` or `filter_search` if the arguments hold such a model, or else `search`."""
-    for module, kind, name in (
-        ("flax.nnx", "Pytree", "nnx_search"),
-        ("equinox", "Module", "filter_search"),
+    for module, kind, own in (
+        ("flax.nnx", "Pytree", nnx_search),
+        ("equinox", "Module", filter_search),
     ):
         if (base := getattr(sys.modules.get(module), kind, None)) is not None:
             found = jax.tree.leaves(args, is_leaf=lambda x, base=base: isinstance(x, base))  # type: ignore[misc]
             if any(isinstance(each, base) for each in found):
-                return getattr(planner, name)
+                return own
     return search
 
 

@@ -9,6 +9,7 @@ from planner.frontend.constraints import Constraint, IgnoreAnnotations
 from planner.frontend.options import checked_constraints
 from planner.frontend.request import Given, PlanRequest
 from planner.runtime.sources import plan_for
+from planner.searching.pipelining.wishes import wish_of
 from planner.searching.plan_data import PlanData
 from planner.searching.preparation import prepare
 
@@ -71,6 +72,7 @@ def _without(given: Sequence[Given], edges: Sequence[int], pinned: Collection[in
 def _is_consistent(request: PlanRequest) -> bool:
     try:
         prepare(request)
+        wish_of(request)
     except PlannerError:
         return False
     return True

@@ -10,7 +10,7 @@ from planner.target.shapes import Shape
 
 Axes = dict[str, tuple[int, ...] | None]
 """By name, outermost first: the sizes that it may have, or `None` for any."""
-MOST_MESHES = 100_000
+MOST_MESHES = 10_000
 
 
 def checked_axes(given: Any) -> Axes:

@@ -76,6 +76,7 @@ def surface():
         for name, value in sorted(named.values())
         for line in described(name, value, instances.get(value) if callable(value) else None)
     ]
+    lines = [re.sub(r"<function (\w+) at \w+>", r"\1", line) for line in lines]
     return [*lines, *ray_names(), *commands(cli.parser())]
 
 

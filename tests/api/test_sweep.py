@@ -118,7 +118,7 @@ def test_the_meshes_near_the_best_come_first():
         ({"axes": ["data", "data"]}, "different names"),
         ({"axes": {"data": 0}}, "A size of the axis 'data'"),
         ({"axes": {"data": 3, "fsdp": 2}}, "multiply to 16 devices"),
-        ({"axes": [f"a{n}" for n in range(60)]}, "over 100,000 meshes"),
+        ({"axes": [f"a{n}" for n in range(60)]}, "over 10,000 meshes"),
         ({"cluster": "tpu-v5e"}, "a planner.Cluster"),
         ({"memory": 3}, "no option 'memory'"),
         ({"setup": lambda mesh: None}, "setup returned NoneType"),

@@ -14,6 +14,7 @@ import planner
 from planner import DataParallel, Pin, text
 from tests.helpers import mesh_of, shaped
 from tests.report.steps import arguments, planned
+from tests.searching import test_pipelining
 
 NAMES = ["<script>document.title='run'</script>", '"><img src=x onerror=alert(1)>', "&lt;\ud800"]
 OFF_THE_NETWORK = [
@@ -54,6 +55,25 @@ def test_the_chart_of_memory_reaches_the_peak():
     assert len(moments) < len(plan._reader.graph.ops)
     assert max(sum(each.memory.values()) for each in moments) == plan.peak_bytes
     assert [moments[n].phase for n in (len(moments) // 5, -1)] == ["forward", "update and the rest"]
+
+
+def test_the_timeline_adds_up_to_the_plans_figures():
+    plan = planned(DataParallel("b", zero=3))
+    whole = plan._reader.lanes.stretches()[0]
+    work, *links = (lane.shares for lane in whole.lanes)
+    waiting = work.pop("waiting for a transfer").mean()
+    assert whole.seconds == pytest.approx(plan.seconds) and links
+    assert 0 < waiting == pytest.approx(plan.communication_seconds / plan.seconds, abs=0.01)
+    assert sum(each.mean() for each in work.values()) == pytest.approx(1 - waiting)
+
+
+def test_the_timeline_has_each_stage_idle_in_its_turn():
+    plan = test_pipelining.plan(test_pipelining.FAST, constraints=[planner.Pipeline("x", 5)])
+    whole, trip = plan._reader.lanes.stretches()
+    idle = [lane.shares["idle stage"] for lane in whole.lanes[:4]]
+    assert [each.mean() for each in idle] == pytest.approx([3 / 8] * 4, abs=0.01)
+    assert [round(each[5]) for each in idle] == [0, 1, 1, 1] == [round(each[-5]) for each in idle]
+    assert "One trip of the loop" in trip.what and "stage 3" in plan._repr_html_()
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,7 @@ import pytest
 from jax import lax
 from jax.experimental import sparse
 
+from planner.rules.accumulate import accumulate_p
 from planner.rules.dtypes import is_packed
 from tests.rules.cases import MATRICES, POSITIVE, ROWS, SEEDS, conv, gradient
 
@@ -328,6 +329,12 @@ EDGES = {
     "concatenate": Edge("concatenate", FEW, lambda *x: lax.concatenate(x, 1), (X, (8, 0), (8, 1))),
     "split": Edge("split", FEW, lambda x: lax.split(x, [5, 0, 7], 1), (X,)),
     "roll": Edge("roll", SOME, lambda x: jnp.roll(x, 1, 1), (X,)),
+    "accumulate": Edge(
+        "accumulate",
+        ("float32", "int32"),
+        lambda sums, terms: accumulate_p.bind(sums, terms, 1, jnp.arange(len(terms)) % 3 > 0),
+        ((2, *X), X),
+    ),
     "last row": Edge("slice", SOME, lambda x: x[-1], (X,)),
     "all but the first column": Edge("slice", SOME, lambda x: x[:, 1:], (X,)),
     "stack": Edge("stack", FEW, lambda *x: jnp.stack(x, 1), (X, X)),

@@ -97,6 +97,7 @@ def test_a_profile_of_axes_gets_the_plain_model_whatever_the_backend(backend):
         "deferred_reduction",
         "recomputation",
         "microbatching",
+        "pipelining",
     }
     assert "low_memory_schedule" in [each.name for each in target.compile_with]
 

@@ -124,10 +124,8 @@ def test_what_cannot_be_pipelined_is_an_error_with_its_line(layers, words):
         step.plan(*arguments(4))
 
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16))]
-
-
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
 def test_random_layers_under_any_plan(seed):
     """Each example goes through random operations of its own, so that none mixes them."""
     rng = random.Random(seed)

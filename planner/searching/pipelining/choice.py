@@ -96,7 +96,7 @@ class Rival:
         self._best = None
         try:
             plan = best_plan(best.bargain, best.fit, self.measure)
-        except DoesNotFit:  # by the compiler's count
+        except (DoesNotFit, Obstacle):  # the compiler finds it too large, and no leaner will do
             return None
         if plan.seconds >= (1 - tuning.PIPELINE_GAIN) * without:
             return None

@@ -24,7 +24,11 @@ class Outlook:
         found, by_scope = [], Counter[int]()
         for op, rule in zip(graph.ops, rules, strict=True):
             weights = [value for value in op.operands[:2] if early[value]]
-            if rule.flops and len(weights) == 1 and op.phase in (Phase.FORWARD, Phase.PLAIN):
+            if (
+                rule.flops * graph.runs[op.scope] >= 1
+                and len(weights) == 1
+                and op.phase in (Phase.FORWARD, Phase.PLAIN)
+            ):
                 given = next((v for v in op.operands[:2] if not early[v]), weights[0])
                 sizes = graph.types[given], graph.types[weights[0]].size * graph.runs[op.scope]
                 found.append((rule.flops * graph.runs[op.scope], *sizes))

@@ -79,11 +79,11 @@ class _Ticks:
             (self.stages - 1, 0) if eqn.params["reverse"] else (0, self.stages - 1)
         )
         self.before, self.after = (
-            _Place(self.editor.ops, self.ticks.outside),
-            _Place([], self.ticks.outside),
+            _Code(self.editor.ops, self.ticks.outside),
+            _Code([], self.ticks.outside),
         )
-        self.opening, self.closing = _Place([], self.ticks.inside), _Place([], self.ticks.inside)
-        self.body = _Place([], self.layers.inside)
+        self.opening, self.closing = _Code([], self.ticks.inside), _Code([], self.ticks.inside)
+        self.body = _Code([], self.layers.inside)
 
         self.tick = self.ticks.slice(self._add(self.before, _numbers, length=staging.ticks))
         self.parts = self._add(self.opening, self._parts, self.tick, staged=0)
@@ -224,7 +224,7 @@ class _Ticks:
 
     def _add(
         self,
-        place: "_Place",
+        place: "_Code",
         fn: Callable[..., Any],
         *operands: int,
         staged: int = -1,
@@ -236,7 +236,7 @@ class _Ticks:
         return value if staged < 0 else self.together.marked(value, staged)
 
 
-class _Place(NamedTuple):
+class _Code(NamedTuple):
     ops: list[Op]
     at: Op
 
