@@ -17,7 +17,7 @@ from planner.searching import rounds
 
 FLOPS = 1e12
 BANDWIDTH = 1e10
-AS_WRITTEN = ("recomputation", "microbatching", "offload")
+AS_WRITTEN = ("recomputation", "microbatching", "offload", "pipelining")
 """With these disabled, a search chooses only shardings."""
 
 

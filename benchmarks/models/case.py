@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax
 
 PyTree: TypeAlias = Any
-AS_WRITTEN = ("recomputation", "microbatching", "offload")
+AS_WRITTEN = ("recomputation", "microbatching", "offload", "pipelining")
 """With these disabled, a search chooses only shardings."""
 
 

@@ -53,7 +53,7 @@ def priced(run: Run) -> planner.Plan:
         in_shardings=(jax.tree.map(lambda x: x.sharding, state), rules.sharding(shape, "batch _")),
         donate_argnums=0,
         constraints=[planner.Pipeline("stage", run.count("accumulation_steps"))],
-        disable=AS_WRITTEN,
+        disable=set(AS_WRITTEN) - {"pipelining"},
         memory_limit=2**50,
     ).plan(state, jax.ShapeDtypeStruct(shape, "int32"))
 

@@ -68,10 +68,10 @@ def test_the_timeline_adds_up_to_the_plans_figures():
 
 
 def test_the_timeline_has_each_stage_idle_in_its_turn():
-    plan = test_pipelining.plan(test_pipelining.FAST, constraints=[planner.Pipeline("x", 5)])
+    plan = test_pipelining.plan(test_pipelining.FAST, constraints=[planner.Pipeline("x", 4)])
     whole, trip = plan._reader.lanes.stretches()
     idle = [lane.shares["idle stage"] for lane in whole.lanes[:4]]
-    assert [each.mean() for each in idle] == pytest.approx([3 / 8] * 4, abs=0.01)
+    assert [each.mean() for each in idle] == pytest.approx([3 / 7] * 4, abs=0.01)
     assert [round(each[5]) for each in idle] == [0, 1, 1, 1] == [round(each[-5]) for each in idle]
     assert "One trip of the loop" in trip.what and "stage 3" in plan._repr_html_()
 

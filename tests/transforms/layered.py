@@ -64,6 +64,12 @@ def routed(x, w, shared):
     return dense(x + spread + x[(*rows, chosen[..., :1])], w)
 
 
+def foreign(x, w, shared):
+    """A solver, which is an FFI call that does not touch the batch."""
+    square = w["down"][:WIDTH] + 3 * jnp.eye(WIDTH)
+    return dense(x @ jnp.linalg.inv(square), w)
+
+
 def nested(x, w, shared):
     return lax.scan(lambda x, up: (dense(x, w | {"up": up}), None), x, jnp.stack([w["up"]] * 2))[0]
 
@@ -135,7 +141,7 @@ def time_major(x, params, shared):
 
 MODELS = {
     **{each.__name__: simple(each) for each in (normalized, masked, attending, kernel, rolling)},
-    **{each.__name__: simple(each) for each in (routed, nested, branching, counted)},
+    **{each.__name__: simple(each) for each in (foreign, routed, nested, branching, counted)},
     **{each.__name__: each for each in (dropping, auxiliary, balanced, two_stacks, flattened)},
     "time_major": time_major,
     "carried key": partial(dropping, carried=True),

@@ -10,7 +10,7 @@ from jax import lax
 
 import planner
 from planner import Pipeline, PlannerError
-from tests.helpers import AS_WRITTEN, EAGER, array, assert_same, at_random, mesh_of
+from tests.helpers import EAGER, array, assert_same, at_random, mesh_of
 from tests.lowering.programs import KEEP_SHAPE
 from tests.transforms.layered import MODELS, arguments, dense, loss_of, simple, training
 from tests.transforms.running import forcing
@@ -44,7 +44,7 @@ def test_layers_with_a_checkpoint_on_two_stages(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_layers_as_written_that_three_stages_do_not_divide(name):
-    check_steps(training(MODELS[name]), arguments(5), mesh_of(3), 4, disable=AS_WRITTEN)
+    check_steps(training(MODELS[name]), arguments(5), mesh_of(3), 4, disable=["recomputation"])
 
 
 @pytest.mark.slow

@@ -182,7 +182,7 @@ def _squeezed(fit: MemoryFit, found: DraftPlan, limit: int) -> float:
     least = (1 - 3 * BUDGETS.gain) * found.seconds
     if found.peak_bytes < tuning.FULL * limit or fit.rounds.space.least_seconds > least:
         return 0.0
-    if len(fit.rounds.axes) > 2:  # asking would take as long as trying
-        return (found.seconds - fit.rounds.space.least_seconds) / 2
+    if len(fit.rounds.axes) > 2:  # asking takes a whole search, and the bound is too loose to tell
+        return 0.0
     roomy = fit.within(limit * 3 // 2, least)
     return max(found.seconds - roomy.seconds, 0.0) if roomy else 0.0
