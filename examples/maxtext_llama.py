@@ -9,6 +9,7 @@ names. The variable MAXTEXT may hold more of its settings, as in "model_name=lla
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("DECOUPLE_GCLOUD", "TRUE")  # MaxText then needs no cloud
@@ -52,9 +53,7 @@ if __name__ == "__main__":
     path = Path([*sys.argv, "plan.json"][1])
     mesh = planner.Cluster("tpu-v6e", topology="4x8").with_mesh(fsdp=32).jax_mesh()
     step, args, options = setup(mesh)
-    planned = (
-        planner.load(path, step, **options) if path.exists() else planner.search(step, **options)
-    )
-    plan = planned.plan(*args)
+    jit = partial(planner.load, path) if path.exists() else planner.search
+    plan = jit(step, **options).plan(*args)
     plan.save(path)
     print(plan)

@@ -164,3 +164,33 @@ def test_the_benchmarks_models(name, stages):
     )
     case = module.build(config)
     check_steps(case.step, case.args, mesh_of(stages, 2), 4)
+
+
+def _tanhs(x, weights):
+    return lax.scan(lambda x, w: (jnp.tanh(x @ w), x), x, weights)
+
+
+def _with_skips(weights, x):
+    x, skips = _tanhs(x, weights)
+    up = lax.scan(lambda x, own: (jnp.tanh(x @ own[0]) + own[1], None), x, (weights, skips[::-1]))
+    return jnp.square(up[0]).mean()
+
+
+def _gradient_penalty(weights, x):
+    return jnp.square(jax.grad(lambda x: _tanhs(x, weights)[0].sum())(x)).mean()
+
+
+def _with_a_cache(weights, x):
+    def layer(token, own):
+        keys = own[1].at[:, 2].set(token @ own[0])
+        return token + (jax.nn.softmax(keys @ token[..., None], 1) * keys).sum(1), keys
+
+    return lax.scan(layer, x[:, 0], (weights, jnp.stack([x] * len(weights))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fn", [jax.grad(_with_skips), jax.grad(_gradient_penalty), _with_a_cache])
+def test_scans_that_hand_on_more_than_their_carry(fn):
+    args = array(4, 8, 8) / 3, array(4, 6, 8)
+    step = planner.search(fn, mesh_of(2, 2), profile=EAGER, constraints=[Pipeline("x", 2)])
+    assert_same(step(*args), jax.jit(fn)(*args), 1e-3)
