@@ -16,8 +16,6 @@ import jax
 import planner
 from benchmarks.models import llama
 
-LLAMA_70B = dataclasses.replace(llama.LLAMA_405B, layers=80, width=8192, hidden=28_672, heads=64)
-
 
 def processor_seconds() -> float:
     return sum(os.times()[:4])
@@ -46,7 +44,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     cluster = planner.Cluster("tpu-v5p", topology=arguments.topology, num_slices=4)
     for batch in arguments.batch:
-        config = dataclasses.replace(LLAMA_70B, batch=batch, scan=not arguments.unrolled)
+        config = dataclasses.replace(llama.LLAMA_70B, batch=batch, scan=not arguments.unrolled)
         case = llama.build(config, abstract=True)
         start, used = time.perf_counter(), processor_seconds()
         plan = planner.search(case.step, cluster, donate_argnums=0).plan(*case.args)

@@ -24,6 +24,8 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import jax
+
 import planner
 from benchmarks.alpa_formulation import solve_with_alpa
 from benchmarks.models import llama, mlp, moe
@@ -35,6 +37,7 @@ from planner.searching import rounds
 GIB = 2**30
 PRESETS = {
     "8b": (llama, llama.LLAMA_8B),
+    "70b": (llama, llama.LLAMA_70B),
     "405b": (llama, llama.LLAMA_405B),
     "deepseek": (moe, moe.DEEPSEEK_V3),
     "mlp": (mlp, mlp.Config(layers=6, width=4096, batch=8192, optimizer="adamw")),
@@ -51,6 +54,7 @@ def measure(
     tie: bool = True,
     alpa: bool = False,
     write: str | None = None,
+    what_if: bool = False,
     **changes: Any,
 ) -> dict[str, Any]:
     """One search, in this process. A `mesh` of one negative number leaves so many GPUs open."""
@@ -97,6 +101,10 @@ def measure(
         "microbatches": plan.microbatches,
         "pipeline": plan.pipeline_axis,
     }
+    if what_if:
+        start = time.perf_counter()
+        plan.what_if(planner.Pin("*/embed", jax.P(None, "y")))
+        figures["what_if"] = time.perf_counter() - start
     if write:
         solver.write_iopddl(calls[-1][0], write)
     if alpa:
@@ -130,6 +138,11 @@ def llama_8b() -> None:
             f"Llama-8B, 8x8, {share:.0%} of that peak", "8b", [8, 8], limit=share * free["peak"]
         )
         print(f"  the limit costs {bound['step'] / free['step'] - 1:.1%} of step time")
+
+
+def llama_70b() -> None:
+    found = run("Llama-70B, 32x8", "70b", [32, 8], batch=256, what_if=True)
+    print(f"  a what_if with one pin then takes {found['what_if']:.1f} s")
 
 
 def llama_405b() -> None:
@@ -221,6 +234,7 @@ WORK = {
     fn.__name__: fn
     for fn in (
         llama_8b,
+        llama_70b,
         llama_405b,
         open_mesh,
         deepseek,

@@ -4,7 +4,7 @@ Weights are float32, and each is cast to the activations' dtype where it is used
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -75,6 +75,7 @@ LLAMA_405B = Config(
     scan=True,
     checkpoint=True,
 )
+LLAMA_70B = replace(LLAMA_405B, layers=80, width=8192, hidden=28_672, heads=64)
 
 
 def init_kernel(key: jax.Array, *shape: int) -> jax.Array:
