@@ -108,10 +108,14 @@ def test_a_tied_embeddings_scatter_stays_apart():
     assert fold_scatters(graph) is graph
 
 
-def test_a_mask_that_differentiation_hoists_is_not_stored():
+def test_a_mask_that_is_broadcast_before_a_scan_is_not_stored():
+    """Up to jax 0.12.1, differentiation hoists such a broadcast out of the layers."""
+
     def loss(weights, x):
+        mask = jnp.broadcast_to(jnp.arange(8) < 5, x.shape)
+
         def layer(x, w):
-            return jnp.where(jnp.arange(8) < 5, jnp.tanh(x @ w), -1.0), None
+            return jnp.where(mask, jnp.tanh(x @ w), -1.0), None
 
         return jax.lax.scan(layer, x, weights)[0].sum()
 
