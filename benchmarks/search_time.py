@@ -151,9 +151,7 @@ def llama_405b() -> None:
 
 def open_mesh() -> None:
     for network, name in (None, "its own network"), (6e9, "6 GB/s"):
-        found = run(
-            f"Llama-405B, 1,024 GPUs, {name}", "405b", [-1024], network=network, time_limit=60
-        )
+        found = run(f"Llama-405B, 1,024 GPUs, {name}", "405b", [-1024], network=network)
         print("  mesh {mesh}, {microbatches} microbatches, pipeline {pipeline}".format(**found))
 
 

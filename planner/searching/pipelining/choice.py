@@ -117,6 +117,8 @@ def _searched(
     graph, axis = Variant.quickest(request).cutter(request).graph, prospect.axis
     stagings = wishes.allowed(graph, axis, request.target.mesh.shape[axis], prospect.counts)
     wishes.check_constraints(graph, first := next(stagings))
+    if len(request.target.sizes) > 2:  # each further count would take as long as all before it
+        stagings = iter(())
     try:
         return _climb(Bargain(request, first), stagings, deadline, progress, wanted)
     except PlannerError:
