@@ -15,7 +15,7 @@ from pydantic import ByteSize, Field
 
 from planner import files
 from planner.errors import PlannerError
-from planner.frontend.constraints import Constraint, IgnoreAnnotations
+from planner.frontend.constraints import Constraint, IgnoreAnnotations, Pipeline
 from planner.hardware import fields
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -67,6 +67,11 @@ class Options:
     def annotations(self) -> bool:
         """Whether the function's own sharding constraints stay."""
         return not any(isinstance(each, IgnoreAnnotations) for each in self.constraints)
+
+    @property
+    def pipeline(self) -> Pipeline | None:
+        """The last such constraint, which wins over any before it."""
+        return next((x for x in reversed(self.constraints) if isinstance(x, Pipeline)), None)
 
     def within(self, limit: int) -> "Options":
         """With this memory limit, if it is the lower one."""

@@ -111,9 +111,8 @@ class MemoryFit:
                 self.rejected, retreats, compiles = found, 0, compiles + 1
                 goal = self._lower_goal(found.peak_bytes, needed, limit)
             allowed, answer, misses = goal, None, 0
-        self._hopeless.update(
-            [limit] * (cutoff == math.inf and not (compiles or self.rounds.optional))
-        )
+        if cutoff == math.inf and not (compiles or self.rounds.optional):
+            self._hopeless.add(limit)
         return None
 
     def smallest(self) -> DraftPlan | None:

@@ -1,6 +1,5 @@
 """One whole search: the mesh if it is open, the variant and its shardings, and then a pipeline."""
 
-from planner.frontend.constraints import Pipeline
 from planner.frontend.request import PlanRequest
 from planner.progress import Progress
 from planner.searching.bounds import check_bounds
@@ -17,15 +16,14 @@ from planner.transforms.pipelines.layers import Obstacle
 def searched(request: PlanRequest, measure: Measure) -> PlanData:
     """The quickest plan that is found within the request's limits, or else an error."""
     deadline = Deadline(request.options.time_limit)
-    asked = [each for each in request.options.constraints if isinstance(each, Pipeline)]
     with Progress(request.options.name) as progress:
-        if asked:
+        if wish := request.options.pipeline:
             try:
                 if request.meshes is None:
                     return choice.forced(request, deadline, progress, measure)
                 return chosen(request, deadline, progress, measure, lambda draft: None)
             except Obstacle as obstacle:
-                raise wishes.refusal(asked[-1], request, obstacle) from None
+                raise wishes.refusal(wish, request, obstacle) from None
         rival = choice.Rival(request, deadline, progress, measure)
         if request.meshes is not None:
             plan = chosen(request, deadline, progress, measure, rival.early)

@@ -14,7 +14,7 @@ from planner import text
 from planner.errors import DoesNotFit, PlannerError, PlannerWarning
 from planner.estimating.estimate import estimated
 from planner.frontend.boundary import Boundary
-from planner.frontend.constraints import Forbid, IgnoreAnnotations, Microbatches, Pipeline
+from planner.frontend.constraints import Forbid, IgnoreAnnotations, Microbatches
 from planner.frontend.request import PlanRequest
 from planner.frontend.signature import HOST
 from planner.graph.digest import jaxpr_digest, op_name
@@ -297,10 +297,10 @@ def _check_demands(prepared: Prepared, plan: PlanData, name: str) -> None:
             "Drop that, or search again."
         )
     axis, count = plan.variant.pipeline and plan.variant.pipeline.axis, plan.variant.microbatches
-    for wish in [each for each in options.constraints if isinstance(each, Pipeline)][-1:]:
-        if wish.axis != axis or wish.microbatches not in (None, count):
-            has = f"a pipeline of {count} microbatches on {axis!r}" if axis else "no pipeline"
-            raise PlannerError(f"{name} has {has}, against {wish!r}. Drop that, or search again.")
+    wish = options.pipeline
+    if wish and (wish.axis != axis or wish.microbatches not in (None, count)):
+        has = f"a pipeline of {count} microbatches on {axis!r}" if axis else "no pipeline"
+        raise PlannerError(f"{name} has {has}, against {wish!r}. Drop that, or search again.")
     # Under a default limit it opens, and the compiler has its say if there are devices.
     limit = request.target.profile.memory_bytes if options.usable_bytes else options.memory_limit
     if plan.peak_bytes > limit:

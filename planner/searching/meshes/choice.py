@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from planner import compat
 from planner.errors import DoesNotFit
-from planner.frontend.constraints import Pipeline
 from planner.frontend.request import PlanRequest
 from planner.progress import Progress
 from planner.searching.deadline import Deadline
@@ -38,7 +37,7 @@ def chosen(
 ) -> PlanData:
     """The plan on the best mesh. One trace serves all meshes, unless the function reads them."""
     on_mesh = _ON_THE_MESH if request.options.annotations else ("shard_map",)
-    is_staged = any(isinstance(each, Pipeline) for each in request.options.constraints)
+    is_staged = request.options.pipeline is not None
     if not (
         is_staged or compat.contains(request.traced.jaxpr, lambda x: x.primitive.name in on_mesh)
     ):

@@ -18,10 +18,9 @@ _TRIES = 8
 
 def wish_of(request: PlanRequest) -> Pipeline | None:
     """The user's last `Pipeline`, with the count of any `Microbatches`. Raises on a conflict."""
-    wishes = [each for each in request.options.constraints if isinstance(each, Pipeline)]
-    if not wishes:
+    if (wish := request.options.pipeline) is None:
         return None
-    wish, mesh, count = wishes[-1], request.target.mesh.shape, stated_count(request)
+    mesh, count = request.target.mesh.shape, stated_count(request)
     if PIPELINING not in request.target.optimizations:
         raise PlannerError(
             f"{wish!r} needs the optimization 'pipelining', which is disabled or which the backend "

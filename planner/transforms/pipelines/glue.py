@@ -74,7 +74,3 @@ def joined(by_tick: Any, *, dim: int, mark: Mark, count: int) -> Any:
         return resizing.join(parts, mark=mark)
 
     return jax.vmap(own, (dim, 0))(by_tick, lax.iota(np.int32, by_tick.shape[dim]))
-
-
-def zeros(*, shape: tuple[int, ...], dtype: Any) -> Any:
-    return jnp.zeros(shape, dtype)

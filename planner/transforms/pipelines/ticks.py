@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -216,7 +217,7 @@ class _Ticks:
 
     def _zeros(self, shape: Sequence[int], dtype: Any, dim: int, by_trip: bool = False) -> int:
         """A carry of the ticks."""
-        zeros = self._add(self.before, glue.zeros, staged=dim, shape=tuple(shape), dtype=dtype)
+        zeros = self._add(self.before, jnp.zeros, staged=dim, shape=tuple(shape), dtype=dtype)
         return self.ticks.carry(zeros, by_trip=by_trip)
 
     def _outer(self, edge: int) -> int:
