@@ -15,12 +15,26 @@ class Budgets:
     """A solve stops at this gap, which is far less than the cost model's own error."""
     round_tolerance: float = 0.015
     """A round that has only some of the candidates proves nothing, so it may stop sooner."""
+    round_effort: float = 0.75
+    """The seconds' work after which such a round does not try to close a small gap."""
     widest: float = 4e6
     """The most table entries with which three or more axes are freed at once."""
+    relaxed: tuple[float, float] = (5e5, 8e6)
+    """The most table entries of a relaxed problem that counts axes on the fastest of several links,
+    and of one that does not."""
+    gap_a_second: float = 0.025
+    """Rounds end once the gap is less than this for each second's work that they have done."""
+    widest_gap: float = 0.1
+    """They never end for that reason at a wider gap."""
     pair_rounds: int = 6
     """Two sweeps over the pairs of three axes, or one over those of more. Others gain little."""
     worthwhile: float = 0.005
     """After freeing a pair of axes has saved this share, all other pairs are tried again."""
+    overtime: float = 30.0
+    """How long past the deadline a round may run while the search has no sound plan."""
+    unsound: float = 2.5
+    """On three or more axes, a plan that costs this many times the bound is not taken to be sound
+    until each way to make two bundles has been tried."""
     least_seconds: float = 0.5
     """Granted to the search for the least memory, if time has run out with no plan that fits."""
 
@@ -34,6 +48,8 @@ class Budgets:
     """The least share by which a limit is changed. A smaller change finds the same plan."""
     gain: float = 0.01
     """The least share of a step's time that is worth another search and compile."""
+    long_gain: float = 0.03
+    """After a long search, the next must promise `gain` for each second's work, up to this."""
 
     economies: int = 3
     """Further choices of what to keep that are searched, after the first that fits."""
@@ -118,6 +134,8 @@ TIE_BREAK = 1e-5
 """All values together, fully split, cost this share of the least time: ties go to less memory."""
 MOST_FINE_AXES = 4
 """On more axes, a graph of all shardings would take minutes to build and to search."""
+MOST_RELAXED_AXES = 5
+"""On more axes, even to list the placements of a relaxed problem takes too long."""
 
 # Uneven splits
 

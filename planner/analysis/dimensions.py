@@ -2,6 +2,10 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
 from planner.analysis.program import Program
 from planner.graph.ir import EdgeKind, Graph, Op, OpKind
 from planner.rules.factors import Dims, OpShardingRule
@@ -53,9 +57,7 @@ class Dimensions:
         self._program, self._roots = program, roots
         graph = program.graph
         self._rank = max((len(kind.shape) for kind in graph.types), default=0)
-        from networkx.utils import UnionFind  # slow to import, and no search needs it
-
-        self._same = UnionFind()
+        self._pairs: list[tuple[int, int]] = []
         parts: list[tuple[int, int]] = []
         for index, (op, rule) in enumerate(zip(graph.ops, program.rules, strict=True)):
             if op.primitive != "shard_map":  # whose factors are mesh axes
@@ -65,15 +67,20 @@ class Dimensions:
             values = [(graph.ops[end].results + graph.ops[end].operands)[0] for end in ends]
             values = [value for value in values if roots[value] != FILLED]
             for other in values[1:]:
-                pairs = zip(self.of(values[0])[::-1], self.of(other)[::-1], strict=False)
-                for first, second in pairs:
-                    self._same.union(first, second)
+                mine, theirs = self._slots(values[0]), self._slots(other)
+                self._pairs += zip(reversed(mine), reversed(theirs), strict=False)
+        count, pairs = len(graph.types) * self._rank, np.array(self._pairs, int).reshape(-1, 2)
+        links = coo_array((np.ones(len(pairs)), pairs.T), (count, count))
+        self._same: list[int] = connected_components(links, directed=False)[1].tolist()
         self.parts = [(self._same[part], self._same[whole]) for part, whole in parts]
         """Pairs of a minor dimension and the one that a reshape cuts it out of."""
 
     def of(self, value: int) -> list[int]:
-        rank = len(self._program.graph.types[value].shape)
-        return [self._same[value * self._rank + d] for d in range(rank)]
+        return [self._same[slot] for slot in self._slots(value)]
+
+    def _slots(self, value: int) -> range:
+        first = value * self._rank
+        return range(first, first + len(self._program.graph.types[value].shape))
 
     def factors(self, index: int) -> dict[int, int]:
         """The dimension that each factor of an operation is, or is a part of."""
@@ -99,7 +106,7 @@ class Dimensions:
             for number, dim in enumerate(dims, value * self._rank):
                 if dim:
                     if majors.setdefault(dim[0], number) != number:
-                        self._same.union(majors[dim[0]], number)
+                        self._pairs.append((majors[dim[0]], number))
                     minors += [(factor, number) for factor in dim[1:]]
         return [(majors[factor], number) for factor, number in minors if factor in majors]
 
@@ -116,4 +123,4 @@ class Dimensions:
                     zip(types[operand].shape, types[result].shape, strict=True)
                 ):
                     if min(sizes) > 1 and not (ins[d] and outs[d]):
-                        self._same.union(operand * self._rank + d, result * self._rank + d)
+                        self._pairs.append((operand * self._rank + d, result * self._rank + d))

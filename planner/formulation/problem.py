@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from planner import tuning
+from planner.formulation.guides import Guide
 from planner.formulation.nodes import End
 from planner.formulation.space import Charge, NodeWork, SearchSpace, SharedReshard, UseGroup
 from planner.formulation.tables import Choices, Tables
@@ -104,7 +105,11 @@ class Round:
 
 
 def formulate(
-    space: SearchSpace, tables: Tables, bundles: tuple[Axes, ...], base: Decision | None
+    space: SearchSpace,
+    tables: Tables,
+    bundles: tuple[Axes, ...],
+    base: Decision | None,
+    guide: Guide | None = None,
 ) -> Round:
     """The problem of placing `bundles` of mesh axes, with the other axes as `base` has them.
 
@@ -113,17 +118,17 @@ def formulate(
     objective is a sum, and so only approximates the simulator's `Timeline`.
     """
     tables.forget()
-    return _Formulation(space, tables, bundles, base).round()
+    domains = space.nodes.domains
+    starts = base.assignments if base else [None] * len(domains)
+    choices = [tables.choices(d, bundles, a, guide) for d, a in zip(domains, starts, strict=True)]
+    return _Formulation(space, tables, choices, base).round()
 
 
 class _Formulation:
     def __init__(
-        self, space: SearchSpace, tables: Tables, bundles: tuple[Axes, ...], base: Decision | None
+        self, space: SearchSpace, tables: Tables, choices: list[Choices], base: Decision | None
     ) -> None:
-        self.space, self.tables, self.base = space, tables, base
-        domains = space.nodes.domains
-        starts = base.assignments if base else [None] * len(domains)
-        self.choices = [tables.choices(d, bundles, a) for d, a in zip(domains, starts, strict=True)]
+        self.space, self.tables, self.choices, self.base = space, tables, choices, base
         self.copies: list[_Copies] = []
         self.unary: dict[int, list[Costs]] = defaultdict(list)
         self.edges: list[Edge] = []
@@ -264,7 +269,7 @@ class _Formulation:
         else:
             table = self.tables.transfer(kind, copies.column, use, charge)
             if counted:
-                table = np.where(copies.column.blocks[:, None] > use.blocks, np.inf, table)
+                table = np.where(self.tables.is_smaller(copies.column, use), np.inf, table)
         return np.tile(table, (len(copies.modes), 1))
 
     @cached_method

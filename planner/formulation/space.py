@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from planner.constraints.demands import Demands
 from planner.formulation.nodes import REPLICATED, End, NodeMember, Nodes, group_nodes
 from planner.graph.ir import Graph, OpKind, Phase, Type
 from planner.rules.factors import Work
+from planner.sharding.candidates import Domain
 from planner.sharding.specs import FactorView
 
 Size = float | Scratch | Interior
@@ -102,6 +103,17 @@ class SearchSpace:
     passages: dict[tuple[int, int], UseGroup | Charge] = field(default_factory=dict)
     """By value and user: how a value gets to an operation outside its node."""
     rents: tuple[Rent, ...] = ()
+
+    def table_entries(self, count: Callable[[Domain], int]) -> int:
+        """About how many a problem has, given the `count` of a node's candidates."""
+        counts = [count(domain) for domain in self.nodes.domains]
+        entries = sum(counts[a.node] * counts[b.node] for _, a, b, _ in self.links)
+        for share in self.shares:
+            width = count(Domain(tuple(size for size in share.type.shape if size > 1)))
+            for group in share.groups:
+                ends = sum(counts[end.node] for end in (share.source, *group.targets))
+                entries += width * ends * (3 if share.counted else 1)
+        return entries
 
 
 def build_space(workload: Workload, demands: Demands, devices: int, limit: int) -> SearchSpace:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from planner.analysis.interiors import Interior
 from planner.analysis.tasks import Task
 from planner.backend.fusion import Fusion, Scratch
+from planner.formulation.guides import Guide
 from planner.formulation.nodes import NodeMember
 from planner.formulation.space import Charge, Size
 from planner.graph.ir import Type
@@ -58,9 +59,14 @@ class Tables:
 
     @cached_method
     def choices(
-        self, domain: Domain, bundles: tuple[Axes, ...], base: Assignment | None
+        self,
+        domain: Domain,
+        bundles: tuple[Axes, ...],
+        base: Assignment | None,
+        guide: Guide | None,
     ) -> Choices:
-        return self.among(*candidates(domain, self.sizes, bundles, base))
+        found = guide.candidates(domain) if guide else candidates(domain, self.sizes, bundles, base)
+        return self.among(*found)
 
     @cached_method
     def among(self, *assignments: Assignment) -> Choices:
@@ -75,6 +81,10 @@ class Tables:
     @cached_method
     def column_of(self, *shardings: TensorSharding) -> Column:
         return Column(shardings, self.sizes)
+
+    def is_smaller(self, first: Column, second: Column) -> NDArray[np.bool_]:
+        """Whether each sharding of `first` has smaller blocks than each of `second`."""
+        return first.blocks[:, None] > second.blocks
 
     @cached_method
     def held_bytes(self, kind: Type, column: Column, size: Size) -> NDArray[np.int64]:

@@ -5,13 +5,22 @@ from dataclasses import replace
 
 from planner import text
 from planner.errors import PlannerError
-from planner.frontend.constraints import Constraint, IgnoreAnnotations
+from planner.frontend.constraints import (
+    BatchOn,
+    Constraint,
+    DataParallel,
+    Forbid,
+    IgnoreAnnotations,
+    Pin,
+)
 from planner.frontend.options import checked_constraints
 from planner.frontend.request import Given, PlanRequest
 from planner.runtime.sources import plan_for
 from planner.searching.pipelining.wishes import wish_of
 from planner.searching.plan_data import PlanData
 from planner.searching.preparation import prepare
+
+_ON_SHARDINGS = BatchOn, DataParallel, Forbid, Pin
 
 
 def what_if(plan: PlanData, constraints: Sequence[object]) -> PlanData:
@@ -21,10 +30,10 @@ def what_if(plan: PlanData, constraints: Sequence[object]) -> PlanData:
     added = checked_constraints(constraints)
     options = replace(plan.request.options.within(plan.memory_limit), saved=None, cutoff=None)
     request = replace(plan.request, options=options)
-    if not plan.variant.annotations:
-        added += (IgnoreAnnotations(),)
-    request, dropped = _reconciled(request, added)
-    other = plan_for(request)
+    ignored = () if plan.variant.annotations else (IgnoreAnnotations(),)
+    request, dropped = _reconciled(request, added + ignored)
+    narrows = not dropped and all(isinstance(each, _ON_SHARDINGS) for each in added)
+    other = plan_for(request, plan if narrows else None)
     notes = [f"{name} gave way to what_if's constraints." for name in dropped]
     if other.profile == plan.profile:
         notes.append(

@@ -10,6 +10,7 @@ from planner.distributed.together import plan_together
 from planner.estimating.estimate import estimated
 from planner.frontend.request import PlanRequest
 from planner.searching import plan_data
+from planner.searching.nearby import nearby
 from planner.searching.plan_data import Measure, PlanData
 from planner.searching.search import searched
 from planner.storage.cache import cached
@@ -18,18 +19,21 @@ from planner.storage.restoring import Outdated, TooLarge, restore, with_saved_la
 from planner.target.processes import ProcessGroup
 
 
-def plan_for(request: PlanRequest) -> PlanData:
-    """If the request's mesh spans several processes, all of them must call this."""
-    group = ProcessGroup.of(request.target.mesh)
+def plan_for(request: PlanRequest, looser: PlanData | None = None) -> PlanData:
+    """If the request's mesh spans several processes, all of them must call this.
+
+    `looser` is the plan for the same request with fewer demands on its shardings, if there is one.
+    """
+    group, found = ProcessGroup.of(request.target.mesh), functools.partial(_found, looser)
     with _no_collection():
         if request.options.as_jit:  # every process works the same out
             return estimated(request)
         if group.alone:
-            return _found(request, plan_data.compiled_peak)
-        return plan_together(group, request, _found)
+            return found(request, plan_data.compiled_peak)
+        return plan_together(group, request, found)
 
 
-def _found(request: PlanRequest, measure: Measure) -> PlanData:
+def _found(looser: PlanData | None, request: PlanRequest, measure: Measure) -> PlanData:
     def restored(saved: Document, name: str, foreign: bool = False) -> PlanData:
         plan, limit = restore(request, saved, name, foreign=foreign), request.options.memory_limit
         if not plan.variant.as_jit and (peak := measure(plan) or 0) > limit:
@@ -44,8 +48,11 @@ def _found(request: PlanRequest, measure: Measure) -> PlanData:
             return restored(*request.options.saved, foreign=True)
         except Outdated as why:
             request = with_saved_layouts(request, request.options.saved[0], why)
+
+    def search() -> PlanData:
+        return (looser and nearby(request, looser, measure)) or searched(request, measure)
+
     folder = request.options.cache_dir
-    search = functools.partial(searched, request, measure)
     return search() if folder is None else cached(request, folder, restored, search)
 
 

@@ -21,7 +21,8 @@ from planner.searching.draft import DraftPlan
 from planner.searching.plan_data import Measure
 from planner.searching.preparation import Prepared
 from planner.searching.rents import with_rents
-from planner.searching.rounds import Answer, Rounds
+from planner.searching.rounds import Answer, Rounds, Scope
+from planner.searching.widening import Widening
 from planner.sharding.routes import Router
 from planner.sharding.specs import Axes
 from planner.tuning import BUDGETS
@@ -49,7 +50,7 @@ class MemoryFit:
             limit = 0 if tight else self.limit
             space = build_space(prepared.workload, prepared.demands, target.mesh.size, limit)
         tables = Tables(Router(target.sizes, prepared.prices))
-        self.rounds = Rounds(space, tables, deadline, options.solver, progress)
+        self.widening = Widening(Rounds(space, tables, deadline, options.solver, progress))
         self.simulator = Simulator(prepared.prices)
         self.build_seconds = prepared.seconds + time.monotonic() - start
         self.rejected: DraftPlan | None = None
@@ -62,6 +63,10 @@ class MemoryFit:
         """The limits for which a whole search has found nothing."""
         self._needed: dict[DraftPlan, int] = {}
         self._timelines: dict[tuple[Answer, int], tuple[Schedule, Timeline]] = {}
+
+    @property
+    def rounds(self) -> Rounds:
+        return self.widening.rounds
 
     def within(
         self, limit: int, cutoff: float = math.inf, measure: Measure | None = None
@@ -79,7 +84,7 @@ class MemoryFit:
             if goal in self._solved:
                 answer, allowed = self._solved[goal]
             elif misses < BUDGETS.tightenings:
-                answer = self.rounds.quickest(allowed, answer, cutoff)
+                answer = self.widening.quickest(allowed, answer, cutoff)
             else:
                 answer = None
 
@@ -117,9 +122,9 @@ class MemoryFit:
 
     def smallest(self) -> DraftPlan | None:
         """The draft with the least memory, or `None` if the constraints allow none at all."""
-        if (leanest := self.rounds.leanest()) is None:
+        if (leanest := self.widening.leanest()) is None:
             return None
-        answers = self.rounds.quickest(leanest.peak_bytes, leanest), leanest
+        answers = self.widening.quickest(leanest.peak_bytes, leanest), leanest
         drafts = (self._simulated(each, 0) for each in answers if each)
         best = min(drafts, key=lambda each: (each.host_share > 1, each.peak_bytes))
         return replace(best, lean=True)
@@ -154,6 +159,19 @@ class MemoryFit:
         """Takes over what was found on the same mesh for another trace of the same program."""
         self._solved, self.rounds.bounds = dict(other._solved), dict(other.rounds.bounds)
 
+    def follow(self, other: "MemoryFit", limit: int) -> bool:
+        """Whether it can take its candidates from what a long search of another variant has found
+        within `limit`. It then takes one quick round, until it is told to `stand_alone`."""
+        guide = other.widening.lead(other._solved[limit][0])
+        return guide is not None and self.widening.follow(guide)
+
+    def stand_alone(self) -> None:
+        """A search that has followed another gets a bound, and from now on has all its rounds."""
+        if self.widening.followed:
+            self.widening.followed = None
+            limit, (answer, _) = next(iter(self._solved.items()))
+            self.rounds.relax(limit, answer.solution.cost)
+
     def after_split(self, coarse: "MemoryFit", axes: Mapping[str, Axes], cutoff: float) -> float:
         """The cost after one round that frees the two axes which one of `coarse`'s has become.
 
@@ -162,7 +180,7 @@ class MemoryFit:
         found, limit = next(iter(coarse._solved.values()))
         base = replace(found, decision=found.decision.renamed(axes))
         pair = tuple((axis,) for axis in max(axes.values(), key=len))
-        answer = self.rounds.solve(pair, base, limit, cutoff)
+        answer = self.rounds.solve(Scope(pair, base), limit, cutoff)
         return answer.solution.cost if answer else math.inf
 
     def has_time_for_more(self) -> bool:
@@ -180,7 +198,7 @@ class MemoryFit:
             free = self.simulator.run(found.schedule)
             lower = min(allowed, answer.peak_bytes) - (free.peak_bytes - goal)
             if free.seconds < (1 - BUDGETS.gain) * found.seconds and lower > 0:
-                other = self.rounds.quickest(lower, answer)
+                other = self.widening.quickest(lower, answer)
                 draft = other and self._simulated(other, goal)
                 if other and draft and draft.peak_bytes <= goal and draft.seconds < found.seconds:
                     return other, allowed, draft
@@ -198,11 +216,14 @@ class MemoryFit:
         """The peak to aim at next. It also makes the ILP count what it may have left out."""
         old, fusion = self.rounds, self.request.target.fusion
         if not old.space.live_ranges:
-            self.rounds = MemoryFit(self.prepared, old.deadline, old.progress, tight=True).rounds
+            self.widening = MemoryFit(
+                self.prepared, old.deadline, old.progress, tight=True
+            ).widening
             self.rounds.bounds = dict(list(old.bounds.items())[:1])
             self._solved.clear()
         is_padded = fusion.lanes > 1 and compiled > tuning.PADDED_EXCESS * predicted
         if is_padded and self.rounds.tables.padding is None:
             self.rounds.pad(fusion)  # a lower limit would only have rows cut shorter still
+            self.widening = Widening(self.rounds)
             return int(limit * (1 - BUDGETS.step))
         return int(predicted * min(limit / compiled, 1 - BUDGETS.step))

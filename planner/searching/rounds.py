@@ -1,30 +1,28 @@
-"""Solves the ILP of a search space: in one round on one or two axes, and in several on more.
+"""Solves the ILP of a search space over one set of candidates, which is a round.
 
-Candidates multiply with each axis. From three axes up, the search starts from the ways of treating
-the mesh as two bundles of axes. Then it frees all the axes if that problem is small enough, or else
-two at a time with the rest fixed. Once it has an answer, a round is dropped at the deadline.
+One round has all candidates of one or two axes. `widening` has the order of the rounds on more.
+Once a search has an answer, a round is dropped at the deadline.
 """
 
 import contextlib
-import itertools
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from planner import tuning
 from planner.backend.fusion import Fusion
 from planner.formulation.decoding import decode
+from planner.formulation.guides import Guide
 from planner.formulation.problem import Decision, Round, formulate
+from planner.formulation.relaxation import Relaxation
 from planner.formulation.space import SearchSpace
 from planner.formulation.tables import Tables
 from planner.progress import Progress
 from planner.schedule.instructions import Schedule
 from planner.searching.deadline import Deadline
-from planner.sharding.candidates import Domain
 from planner.sharding.specs import Axes
-from planner.solver import Infeasible, NoAnswer, Solution, least_peak, solve
+from planner.solver import Infeasible, NoAnswer, Solution, least_peak, sketch, solve
 from planner.tuning import BUDGETS
 
 Bundles = tuple[Axes, ...]
@@ -40,6 +38,15 @@ class Answer:
     """As the ILP counts it, with the closed-over arrays."""
     coarse: bool
     """Whether its round had coarse routes."""
+
+
+class Scope(NamedTuple):
+    """The candidates of a round: each way to place `bundles` of axes that the `guide` allows, with
+    the other axes as `base` has them."""
+
+    bundles: Bundles
+    base: Answer | None = None
+    guide: Guide | None = None
 
 
 class _Expired(Exception):
@@ -68,13 +75,13 @@ class Rounds:
         """The bound at which a search gave way to its cutoff, if one has."""
         self.bounds: dict[int, float] = {}
         """By limit, the user's own first: the least cost that has been proven for it."""
-        self._lean: Answer | None = None
-        self._first_rounds: dict[Bundles, Round] = {}
+        self.work = 0.0
+        """That of all its solves, in about seconds."""
+        self._first_rounds: dict[tuple[Bundles, Guide | None], Round] = {}
 
     def pad(self, fusion: Fusion) -> None:
         """Later rounds take every block's rows to be padded as this compiler pads them."""
         self.tables.pad(fusion)
-        self._lean = None
         self._first_rounds.clear()
 
     def schedule(self, answer: Answer) -> Schedule:
@@ -90,12 +97,12 @@ class Rounds:
     def _remaining(self) -> float:
         return max(self.deadline.left(), 0.01)
 
-    def _expired(self) -> bool:
+    def expired(self) -> bool:
         self.timed_out = self.timed_out or self.deadline.left() <= 0
         return self.timed_out
 
     def _watch(self) -> None:
-        if self._expired():
+        if self.expired():
             raise _Expired
 
     @contextlib.contextmanager
@@ -108,164 +115,99 @@ class Rounds:
         finally:
             router.coarse, router.watch = before
 
-    def _is_coarse(self, bundles: Bundles, base: Answer | None) -> bool:
-        """Two bundles are as quick to route as two axes, if each stays together."""
-        halves = base is None and len(bundles) < len(self.axes)
-        return halves or len(self.axes) > tuning.MOST_FINE_AXES
-
-    def _round(self, bundles: Bundles, base: Answer | None, optional: bool) -> Round | None:
+    def _round(self, scope: Scope, optional: bool) -> Round | None:
         """`None` if it is `optional`, and time has run out."""
-        optional = optional or self.optional
+        optional, (bundles, base, guide) = optional or self.optional, scope
         try:
-            with self._routing(self._is_coarse(bundles, base), optional=optional):
+            with self._routing(self._is_coarse(scope), optional=optional):
                 if base is not None and len(self.axes) > 2:
                     found = formulate(self.space, self.tables, bundles, base.decision)
                 else:
-                    first = self._first_rounds.get(bundles)
-                    found = first or formulate(self.space, self.tables, bundles, None)
-                    self._first_rounds[bundles] = found
+                    first = self._first_rounds.get((bundles, guide))
+                    found = first or formulate(self.space, self.tables, bundles, None, guide)
+                    self._first_rounds[bundles, guide] = found
         except _Expired:
             return None
-        return None if optional and self._expired() else found
+        return None if optional and self.expired() else found
+
+    def _is_coarse(self, scope: Scope) -> bool:
+        """Bundles are as quick to route as single axes, if each stays together."""
+        bundled = scope.base is None and len(scope.bundles) < len(self.axes)
+        return bundled or len(self.axes) > tuning.MOST_FINE_AXES
 
     def solve(
-        self,
-        bundles: Bundles,
-        base: Answer | None,
-        limit: int,
-        cutoff: float = math.inf,
-        *,
-        optional: bool = True,
+        self, scope: Scope, limit: int, cutoff: float = math.inf, *, optional: bool = True
     ) -> Answer | None:
-        """One round, which places `bundles`, and leaves the other axes as `base` has them."""
-        current = self._round(bundles, base, optional)
-        room = limit - self.space.workload.constant_bytes
-        if current is None or room < 0:
+        """One round. Unless it is `optional`, it may run late in order to find a sound answer."""
+        current = self._round(scope, optional)
+        if current is None or limit < self.space.workload.constant_bytes:
             return None
+        is_whole = scope.bundles == self.every and scope.guide is None
         try:
             solution = solve(
-                replace(current.problem, limit=room if self.space.live_ranges else None),
+                replace(current.problem, limit=self._room(limit)),
                 time_limit=self._remaining(),
                 solver=self.solver,
-                tolerance=BUDGETS.tolerance if bundles == self.every else BUDGETS.round_tolerance,
-                start=current.encode(base.decision) if base else None,
+                tolerance=BUDGETS.tolerance if is_whole else BUDGETS.round_tolerance,
+                start=current.encode(scope.base.decision) if scope.base else None,
                 progress=self.progress,
                 rival=cutoff,
+                effort=math.inf if is_whole else BUDGETS.round_effort,
+                overtime=0 if optional or self.optional else BUDGETS.overtime,
             )
         except Infeasible:
             return None
         except NoAnswer:
-            if not self._expired() and bundles == self.every and cutoff < math.inf:
+            if not self.expired() and is_whole and cutoff < math.inf:
                 self.beaten = cutoff
             return None
         self.timed_out = self.timed_out or solution.timed_out
-        if bundles == self.every:
-            self.bounds[limit] = max(self.bounds[limit], solution.bound)
-            self.beaten = solution.bound if solution.bound > cutoff else 0.0
-        return self._answer(current, solution, self._is_coarse(bundles, base))
+        self.work += solution.work
+        if is_whole:
+            self._prove(limit, solution.bound, cutoff)
+        return self._answer(current, solution, self._is_coarse(scope))
+
+    def relax(self, limit: int, scale: float, cutoff: float = math.inf) -> Guide | None:
+        """Bounds all candidates by a relaxed problem, whose best cost is about `scale`."""
+        if len(self.axes) > tuning.MOST_RELAXED_AXES or self.expired():
+            return None
+        relaxation = Relaxation(self.space, self.tables.router)
+        problem = replace(relaxation.problem, limit=self._room(limit))
+        try:
+            found = sketch(problem, time_limit=self._remaining(), scale=scale, rival=cutoff)
+        except Infeasible:
+            return None
+        self.work += found.work
+        self._prove(limit, found.bound, cutoff)
+        return relaxation.guide(found.answers) if found.answers and not self.expired() else None
+
+    def least_peak(self, scope: Scope) -> Answer | None:
+        """The round's answer with the least memory, or else its base."""
+        if (current := self._round(scope, (base := scope.base) is not None)) is None:
+            return base
+        try:
+            seconds = self._remaining() if base else max(self._remaining(), BUDGETS.least_seconds)
+            solution = least_peak(current.problem, time_limit=seconds)
+        except (Infeasible, NoAnswer) as error:
+            self.timed_out = self.timed_out or isinstance(error, NoAnswer)
+            return base
+        if base is not None and base.solution.peak <= solution.peak:
+            return base
+        return self._answer(current, solution, self._is_coarse(scope))
+
+    def proven(self, limit: int) -> float:
+        """What no answer within `limit` costs less than."""
+        bounds = (bound for most, bound in self.bounds.items() if most >= limit)
+        return max([self.space.least_seconds, *bounds])
+
+    def _prove(self, limit: int, bound: float, cutoff: float) -> None:
+        self.bounds[limit] = max(self.bounds.get(limit, 0.0), bound)
+        self.beaten = bound if bound > cutoff else 0.0
+
+    def _room(self, limit: int) -> int | None:
+        """The ILP's own limit."""
+        return limit - self.space.workload.constant_bytes if self.space.live_ranges else None
 
     def _answer(self, current: Round, solution: Solution, coarse: bool) -> Answer:
         peak = solution.peak + self.space.workload.constant_bytes
         return Answer(current.decode(solution.choices), solution, peak, coarse)
-
-    def _halves(self) -> list[Bundles]:
-        """Neighbouring axes; but first those that the user's demands most often put together."""
-        halves: list[Bundles] = [(self.axes[:n], self.axes[n:]) for n in range(1, len(self.axes))]
-        fixed = Counter(axes for domain in self.space.nodes.domains for axes in domain.fixed)
-        for axes, _ in fixed.most_common():
-            if axes and len(axes) < len(self.axes):
-                rest = tuple(axis for axis in self.axes if axis not in axes)
-                own = next((each for each in halves if axes in each), (axes, rest))
-                return list(dict.fromkeys([own, *halves]))
-        return halves
-
-    def _pairs(self) -> list[Bundles]:
-        return list(itertools.combinations(self.every[::-1], 2))
-
-    def quickest(self, limit: int, start: Answer | None, cutoff: float = math.inf) -> Answer | None:
-        """The best answer found within `limit`; or `None`, also if it is `beaten` by `cutoff`."""
-        found = self._quickest(limit, start, cutoff)
-        return None if self.beaten else found
-
-    def _quickest(self, limit: int, start: Answer | None, cutoff: float) -> Answer | None:
-        self.bounds.setdefault(limit, 0.0)
-        if len(self.axes) <= 2:
-            return self.solve(self.every, start, limit, cutoff, optional=False)
-        best = None
-        for bundles in self._halves():
-            if best is None or not self._expired():
-                cost = best.solution.cost if best else math.inf
-                found = self.solve(bundles, None, limit, cost, optional=best is not None)
-                best = _better(best, found)
-        if best is None:
-            best = self.leanest()
-            if best is None or best.peak_bytes > limit:
-                return None
-        widen = self._entries() <= BUDGETS.widest
-        pairs = [] if widen else self._pairs()
-        untried = len(pairs)
-        for bundles in (pairs * 2)[: max(BUDGETS.pair_rounds, len(pairs))]:
-            if not untried or self._expired():
-                break
-            before = best.solution.cost
-            best = _better(best, self.solve(bundles, best, limit)) or best
-            gained = best.solution.cost < before * (1 - BUDGETS.worthwhile)
-            untried = (len(pairs) if gained else untried) - 1
-        if widen and not self._expired():
-            best = _better(best, self.solve(self.every, best, limit))
-        return best
-
-    def leanest(self) -> Answer | None:
-        """The answer with the least memory, or `None` if the constraints allow none at all."""
-        self._lean = self._lean or self._least_peak()
-        return self._lean
-
-    def _least_peak(self) -> Answer | None:
-        def attempt(bundles: Bundles, base: Answer | None) -> Answer | None:
-            if (current := self._round(bundles, base, base is not None)) is None:
-                return base
-            try:
-                seconds = (
-                    self._remaining() if base else max(self._remaining(), BUDGETS.least_seconds)
-                )
-                solution = least_peak(current.problem, time_limit=seconds)
-            except (Infeasible, NoAnswer) as error:
-                self.timed_out = self.timed_out or isinstance(error, NoAnswer)
-                return base
-            if base is not None and base.solution.peak <= solution.peak:
-                return base
-            return self._answer(current, solution, self._is_coarse(bundles, base))
-
-        if len(self.axes) <= 2:
-            return attempt(self.every, None)
-        best = attempt(self._halves()[-1], None)
-        if best is None:
-            return None if self.timed_out else attempt(self.every, None)
-        for bundles in self._pairs():
-            best = best if self._expired() else attempt(bundles, best)
-        return best
-
-    def _entries(self) -> int:
-        """About how many table entries the problem over all candidates has."""
-
-        def count(domain: Domain) -> int:
-            free = domain.fixed.count(None) if domain.fixed else len(domain.sizes)
-            axes = len(self.axes)
-            return (
-                sum(math.comb(axes, k) * math.perm(free + k - 1, k) for k in range(1, axes + 1)) + 1
-            )
-
-        counts = [count(domain) for domain in self.space.nodes.domains]
-        entries = sum(counts[a.node] * counts[b.node] for _, a, b, _ in self.space.links)
-        for share in self.space.shares:
-            width = count(Domain(tuple(size for size in share.type.shape if size > 1)))
-            for group in share.groups:
-                ends = sum(counts[end.node] for end in (share.source, *group.targets))
-                entries += width * ends * (3 if share.counted else 1)
-        return entries
-
-
-def _better(old: Answer | None, new: Answer | None) -> Answer | None:
-    if old is None or (new is not None and new.solution.cost < old.solution.cost):
-        return new
-    return old

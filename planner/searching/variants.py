@@ -73,7 +73,7 @@ def _smallest(fits: list[MemoryFit]) -> MemoryFit:
     """The one whose leanest answer is. Of equals it takes the last."""
 
     def peak(fit: MemoryFit) -> float:
-        least = fit.rounds.leanest()
+        least = fit.widening.leanest()
         return least.peak_bytes if least and not fit.host_share else math.inf
 
     return min(reversed(fits), key=peak) if len(fits) > 1 else fits[0]

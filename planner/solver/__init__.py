@@ -9,6 +9,7 @@ from planner.solver.engine import check_solver
 from planner.solver.iopddl import read_iopddl, write_iopddl
 from planner.solver.peak import least_peak
 from planner.solver.problem import Edge, Infeasible, NoAnswer, Problem, Solution, Usage, evaluate
+from planner.solver.sketch import sketch
 
 __all__ = [
     "Edge",
@@ -21,6 +22,7 @@ __all__ = [
     "evaluate",
     "least_peak",
     "read_iopddl",
+    "sketch",
     "solve",
     "write_iopddl",
 ]

@@ -149,7 +149,7 @@ def _dominated(
 ) -> tuple[Ints, Ints]:
     """Keeps the pairs in which `better` dominates `worse`. Each table comes with its count."""
     margin = costs[worse] - costs[better]
-    for table, count in tables:
+    for table, count in tables if len(worse) else ():
         step = max(1, _BLOCK // table.shape[1])
         for i in range(0, len(worse), step):
             differences = table[worse[i : i + step]] - table[better[i : i + step]]

@@ -8,7 +8,7 @@ import numpy as np
 
 from planner.errors import PlannerError
 from planner.solver.arrays import Ints
-from planner.solver.clock import Clock, OutOfTime
+from planner.solver.clock import SECOND, Clock, OutOfTime
 from planner.solver.engine import Engine
 from planner.solver.incumbent import EXACT, Incumbent
 from planner.solver.model import Model, build_model
@@ -20,6 +20,7 @@ from planner.solver.search import AnytimeSearch
 
 _LEAST_SECONDS = 0.3
 """Even the shortest limit allows this long, which is often enough for a valid answer."""
+_SOUND = 4 / 3
 _POLISH_SECONDS = 0.3
 """Polishing may run this long past the deadline, so that a late answer is polished too."""
 
@@ -34,6 +35,8 @@ def solve(
     progress: Callable[[float | None, float], None] | None = None,
     tie: bool = True,
     rival: float = math.inf,
+    effort: float = math.inf,
+    overtime: float = 0.0,
 ) -> Solution:
     """Returns the cheapest valid answer that it can find, with a proven bound on the best one.
 
@@ -48,6 +51,9 @@ def solve(
         progress: Called with the best cost, or `None`, and the bound whenever either improves.
         tie: Whether to begin by solving repeated structure once.
         rival: A cost to beat. The search stops as soon as its bound shows that it cannot.
+        effort: The `work` after which an answer within a few times the tolerance will do.
+        overtime: Seconds beyond `time_limit` that it may take to find a sound answer: one that is
+            proven to cost no more than a third above the best.
 
     Raises:
         Infeasible: No valid answer exists.
@@ -58,23 +64,30 @@ def solve(
             f"time_limit must be 0 or more seconds and tolerance from 0 up to 1, not {time_limit} "
             f"and {tolerance}."
         )
-    clock = Clock(max(time_limit, _LEAST_SECONDS))
+    clock = Clock(max(time_limit, _LEAST_SECONDS), overtime)
+
+    def improved(cost: float | None, bound: float) -> None:
+        if cost is not None and cost <= _SOUND * bound:
+            clock.overtime = 0.0
+        if progress:
+            progress(cost, bound)
+
     with Engine(solver, clock) as engine:
         whole = build_model(problem, problem.limit)
         reduction = presolve(whole, clock)
-        best, timed_out = Incumbent(reduction.model, progress), False
+        best, timed_out = Incumbent(reduction.model, improved), False
         if (known := _valid(whole, start)) is not None:
             best.offer(reduction.project(known))
         try:
             clock.spend(0)
-            AnytimeSearch(best, engine, tolerance, tie, rival).run()
+            AnytimeSearch(best, engine, tolerance, tie, rival, effort).run()
         except OutOfTime:
             timed_out = True
     if best.bound == math.inf:
         raise Infeasible(
             "The problem is infeasible: no answer is both allowed and within the limit."
         )
-    finish = Clock(clock.left + _POLISH_SECONDS)
+    finish = Clock((max(clock.left, 0) if overtime else clock.left) + _POLISH_SECONDS)
     if best.choices is None and not best.offer(greedy(best.model, frugal=True)):
         for frugal in True, False:
             if (known := _valid(whole, greedy(whole, frugal=frugal).tolist())) is not None:
@@ -88,7 +101,7 @@ def solve(
     choices = polish(whole, reduction.expand(polish(best.model, best.choices, finish)), finish)
     cost, peak = evaluate(problem, answer := tuple(choices.tolist()))
     bound = cost if best.gap <= EXACT else min(best.bound, cost)
-    return Solution(answer, cost, peak, bound, timed_out or finish.left <= 0)
+    return Solution(answer, cost, peak, bound, timed_out or finish.left <= 0, clock.work / SECOND)
 
 
 def _valid(model: Model, start: Sequence[int] | None) -> Ints | None:

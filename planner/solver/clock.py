@@ -17,13 +17,15 @@ class OutOfTime(Exception):
 class Clock:
     """A deadline, `seconds` from now, and the `work` that has been counted against it."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, overtime: float = 0.0) -> None:
         self._end = time.monotonic() + seconds
+        self.overtime = overtime
+        """Seconds that are added to the deadline, for as long as the search needs them."""
         self.work = 0.0
 
     @property
     def left(self) -> float:
-        return self._end - time.monotonic()
+        return self._end + self.overtime - time.monotonic()
 
     def spend(self, work: float) -> None:
         """Counts work that is about to be done, or raises `OutOfTime`."""

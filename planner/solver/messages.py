@@ -30,10 +30,12 @@ _LEVELS = 12
 """More levels carry news further in a sweep. Fewer make larger batches, which run faster."""
 _REACH = 300.0
 """A term this many temperatures above the least one is left out of a softmin, as negligible."""
-_BATCH_CELLS = 1 << 20
-"""A level is split into batches of about this many table entries, to bound temporary arrays."""
+_DENSE = 0.7
+"""If this share of the terms is within reach, it is quicker to keep them all."""
+_BATCH_CELLS = 1 << 16
+"""A level is split into batches of about this many table entries, which stay in the cache."""
 _CACHED_CELLS = 12_000_000
-"""Up to this many table entries are kept laid out for exact sweeps, at 16 bytes each."""
+"""Up to this many table entries are kept laid out for exact sweeps, at 12 bytes each."""
 _KERNEL_CELLS = 50_000_000
 """Kernels are kept for up to this many table entries, at 12 bytes each."""
 
@@ -165,13 +167,22 @@ class Messages:
         if not temperature:
             return least
         terms -= least.repeat(np.diff(offsets))
-        near = np.flatnonzero(terms < _REACH * temperature)
-        factors, offsets = np.exp(terms.take(near) / -temperature), near.searchsorted(offsets)
+        terms *= -1 / temperature
+        is_near = terms > -_REACH
+        if np.count_nonzero(is_near) < _DENSE * len(terms):
+            near = np.flatnonzero(is_near)
+            terms, columns, offsets = (
+                terms.take(near),
+                columns.take(near),
+                near.searchsorted(offsets),
+            )
+        else:
+            np.maximum(terms, -_REACH, out=terms)
+        parts = np.exp(terms, out=terms), columns, offsets.astype(np.int32)
+        kernel = sparse.csr_array(parts, shape=(len(least), len(incoming)))
         if batch.keeps_kernel:
-            parts = (factors, columns.take(near).astype(np.int32), offsets.astype(np.int32))
-            kernel = sparse.csr_array(parts, shape=(len(least), len(incoming)))
             batch.kernel = (kernel, incoming, least, temperature)
-        return least - temperature * np.log(np.add.reduceat(factors, offsets[:-1]))
+        return least - temperature * np.log(kernel @ np.ones(len(incoming)))
 
 
 def _by_kernel(batch: _MessageBatch, incoming: Floats, temperature: float) -> Floats | None:
@@ -197,25 +208,34 @@ class _SparseTables:
         for edge in np.flatnonzero(weights != 1).tolist():
             tables[model.table[edge]] = model.tables[model.table[edge]] / weights[edge]
         tables += [table.T for table in tables]
-        heights, widths = np.array([t.shape for t in tables], np.int64).reshape(-1, 2).T
-        entries = join(tables, np.float64)
-        rows = offsets_of(widths.repeat(heights))
-        allowed = np.flatnonzero(entries < np.inf)
-        row_offsets = allowed.searchsorted(rows)
-        self.first_row = offsets_of(heights)
-        self.row_counts = np.diff(row_offsets)
-        self.costs = entries[allowed]
-        self.columns = (allowed - rows[:-1].repeat(self.row_counts)).astype(np.int32)
+        heights, sizes = np.array([(len(t), t.size) for t in tables], np.int64).reshape(-1, 2).T
+        cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _BATCH_CELLS, prepend=-1)).tolist()
+        parts = [_allowed(tables[low:high]) for low, high in pairwise([*cuts, len(tables)])]
+        self.row_counts, self.columns, self.costs = (
+            join([part[n] for part in parts], dtype)
+            for n, dtype in enumerate((np.int64, np.int32, np.float64))
+        )
+        self.first_row, row_offsets = offsets_of(heights), offsets_of(self.row_counts)
         self.starts = row_offsets[self.first_row]
         self.counts = np.diff(self.starts)
 
     def lay_out(self, batch: _MessageBatch) -> tuple[Ints, Floats, Ints]:
         """Returns a batch's entries as a CSR matrix from incoming to outgoing rows."""
         counts = self.counts[batch.tables]
-        entries = ranges(self.starts[batch.tables], counts)
         rows = ranges(self.first_row[batch.tables], batch.lengths)
-        columns = batch.source_starts.repeat(counts) + self.columns.take(entries)
+        entries = ranges(self.starts[batch.tables], counts)
+        columns = self.columns.take(entries)
+        columns += batch.source_starts.astype(np.int32).repeat(counts)
         return columns, self.costs.take(entries), offsets_of(self.row_counts.take(rows))
+
+
+def _allowed(tables: list[Floats]) -> tuple[Ints, Any, Floats]:
+    """Returns the number of allowed entries in each row, and each such entry's column and cost."""
+    heights, widths = np.array([table.shape for table in tables], np.int64).T
+    entries, rows = join(tables, np.float64), offsets_of(widths.repeat(heights))
+    allowed = np.flatnonzero(entries < np.inf)
+    counts = np.diff(allowed.searchsorted(rows))
+    return counts, (allowed - rows[:-1].repeat(counts)).astype(np.int32), entries[allowed]
 
 
 def _levels(model: Model) -> Ints:

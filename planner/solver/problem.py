@@ -58,6 +58,8 @@ class Solution:
     peak: int
     bound: float
     timed_out: bool = False
+    work: float = 0.0
+    """About the seconds that it took, by a count that is the same on every machine."""
 
 
 class Infeasible(PlannerError):

@@ -31,6 +31,8 @@ _EXACT_CELLS = 1_000_000
 """A model with this many table entries is never easy."""
 _PATIENCE, _PROGRESS = 4 * SECOND, 0.9
 """With a tolerance, the search ends when this much work has not cut the gap to this share."""
+_TIRED = 3
+"""The multiple of the tolerance that will do once the caller's effort is spent."""
 _TREE_NODES = 1000
 """Above this many nodes, neighbourhoods get most of the work, and below it the tree does."""
 _LARGE_SHARE, _SMALL_SHARE = 8.0, 0.1
@@ -72,10 +74,17 @@ class AnytimeSearch:
     """Improves `best` until its gap closes, its gap stalls, or the clock raises `OutOfTime`."""
 
     def __init__(
-        self, best: Incumbent, engine: Engine, tolerance: float, tied: bool, rival: float = np.inf
+        self,
+        best: Incumbent,
+        engine: Engine,
+        tolerance: float,
+        tied: bool,
+        rival: float = np.inf,
+        effort: float = np.inf,
     ) -> None:
         self.best, self.model, self.engine, self.clock = best, best.model, engine, engine.clock
         self._tolerance, self._tied, self._rival = tolerance, tied, rival
+        self._effort, self._is_rounded = effort * SECOND, False
         # No valid answer that takes a slot costs less than its floor.
         self._floors = np.zeros(len(self.model.costs))
         self._untied = np.arange(self.model.num_nodes)
@@ -88,10 +97,15 @@ class AnytimeSearch:
 
     def run(self) -> None:
         with contextlib.suppress(_Done):
-            self._close_gap(self._relax() if self.model.num_columns > LEAF_COLUMNS else None)
+            dual = self._relax() if self.model.num_columns > LEAF_COLUMNS else None
+            self._is_rounded = True
+            self._check()
+            self._close_gap(dual)
 
     def _check(self) -> None:
-        if self.best.gap <= self.tolerance or self.best.bound > self._rival:
+        is_tired = self._is_rounded and self.clock.work > self._effort
+        enough = _TIRED * self._tolerance if is_tired else self.tolerance
+        if self.best.gap <= enough or self.best.bound > self._rival:
             raise _Done
 
     def _find_any_answer(self) -> None:

@@ -30,7 +30,7 @@ def test_coarse_routes_are_right(seed, most_runs, monkeypatch):
 
 
 def test_a_coarse_plan_compiles_as_predicted(monkeypatch):
-    monkeypatch.setattr(rounds.Rounds, "_expired", lambda self: True)
+    monkeypatch.setattr(rounds.Rounds, "expired", lambda self: True)
     spec = planner.Pin("w", P(("x", "y", "z")))
     arrays = [jnp.ones((64, 64))] * 2
     plan = check(

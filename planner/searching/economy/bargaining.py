@@ -89,16 +89,18 @@ class Bargain:
                 self.guess = (
                     next(iter(self.economy.guesses(self.goal)), None) or self.economy.leanest
                 )
-            elif (least := fit.rounds.leanest()) is None:
+            elif (least := fit.widening.leanest()) is None:
                 return fit  # the user's demands allow no plan, in whatever memory
             elif not self.retreat(
-                least.peak_bytes - limit, at_once=fit.rounds.deadline.left() < 3 * seconds
+                least.peak_bytes - limit,
+                at_once=len(tried) > 1 and fit.rounds.deadline.left() < 3 * seconds,
             ):
                 break
             tried.add(self.guess.variant)
             fit = self._search(fit, prepare(fit.request, self.guess.variant))
             found = fit.within(limit)
         guess, squeezed = self.guess, None
+        worth = _worth_a_search(fit)
         for _ in range(BUDGETS.economies):
             if found is None or fit.rounds.timed_out or fit.rounds.deadline.left() < 2 * seconds:
                 break
@@ -115,16 +117,21 @@ class Bargain:
                 second = self._search(fit, self.prepared(fit.request, other))
             except PlannerError:  # a demand of the user's cannot be met in that variant
                 continue
+            follows = second.follow(fit, limit)
+            if not follows and hope >= (1 - worth) * found.seconds:
+                break
             second.rounds.optional = True
             draft = second.within(limit, found.seconds)
             second.rounds.optional = False
-            if draft is not None and draft.seconds < (1 - BUDGETS.tolerance) * found.seconds:
+            gain = worth if follows else BUDGETS.tolerance  # its bound is still to be paid for
+            if draft is not None and draft.seconds < (1 - gain) * found.seconds:
                 fit, found, guess, squeezed = second, draft, other, None
             elif other.peak > guess.peak:
                 self._too_much = min(self._too_much, other.peak)
             else:
                 squeezed /= 2
         self.guess = guess
+        fit.stand_alone()
         return fit
 
     def _search(self, like: MemoryFit, prepared: Prepared) -> MemoryFit:
@@ -175,6 +182,11 @@ class Bargain:
             boldest = min(limit, self._too_much - BUDGETS.step * limit)
             others += [each for each in economy.guesses(boldest) if each.variant.cuts != cuts]
         return [(hope(each), each) for each in others]
+
+
+def _worth_a_search(fit: MemoryFit) -> float:
+    """The share of a step that another variant must promise, given how long this one took."""
+    return min(max(BUDGETS.gain * fit.rounds.work, BUDGETS.gain), BUDGETS.long_gain)
 
 
 def _squeezed(fit: MemoryFit, found: DraftPlan, limit: int) -> float:

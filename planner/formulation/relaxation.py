@@ -1,0 +1,162 @@
+"""A small problem that costs no more than the whole one, for meshes on which that is too large.
+
+Its choices are outlines, as in `sharding.outlines`: each stands for all candidates that have it,
+and takes the least of their times and of their bytes. So its bound counts the traffic that every
+plan sends along the counted axes, and takes the other axes to divide all work for nothing.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from planner.analysis.tasks import Task
+from planner.formulation.guides import Guide, three_bundles
+from planner.formulation.nodes import NodeMember
+from planner.formulation.problem import formulate
+from planner.formulation.space import Charge, SearchSpace, Size
+from planner.formulation.tables import Choices, Tables, TaskCosts
+from planner.graph.ir import Type
+from planner.sharding.caching import cached_method
+from planner.sharding.candidates import Domain
+from planner.sharding.outlines import Outline, OutlineRouter
+from planner.sharding.routes import Column, Router
+from planner.sharding.specs import Axes, FactorView, TensorSharding, ways
+from planner.solver.problem import Costs
+from planner.tuning import BUDGETS
+
+
+class Relaxation:
+    """Of one search space on one mesh. Its `problem` has no limit yet."""
+
+    def __init__(self, space: SearchSpace, router: Router) -> None:
+        self.space, self._tables = space, _affordable(space, router)
+        self._round = formulate(space, self._tables, (), None)
+        self.problem = self._round.problem
+
+    def guide(self, answers: Sequence[Sequence[int]]) -> Guide:
+        """To the candidates that have the outlines of some answers."""
+        outlines, uses = defaultdict(set), defaultdict[Outline, float](float)
+        nodes = zip(self.space.nodes.domains, self._round.choices, strict=True)
+        for node, (domain, choices) in enumerate(nodes):
+            for answer in answers:
+                outline = tuple(choices.cuts[answer[node]].tolist())
+                outlines[domain.sizes].add(outline)
+                uses[outline] += self.problem.costs[node][answer[node]]
+        sizes, counted = self._tables.sizes, self._tables.counted
+        return Guide(sizes, three_bundles(sizes, counted, uses), counted, dict(outlines))
+
+
+def _affordable(space: SearchSpace, router: Router) -> "_OutlineTables":
+    """They count the axes on slow links if that is at all affordable, and others if it is cheap."""
+    topology = router.prices.model.topology
+    speeds = {a: min(span.link.bandwidth for span in topology.spans([a])) for a in router.sizes}
+    axes, fastest = sorted(speeds, key=speeds.__getitem__), max(speeds.values())
+    for count in range(len(axes), 0, -1):
+        tables = _OutlineTables(router, tuple(a for a in router.sizes if a in axes[:count]))
+        is_slow = speeds[axes[count - 1]] < fastest or speeds[axes[0]] == fastest
+        if space.table_entries(tables.count) <= BUDGETS.relaxed[is_slow]:
+            break
+    return tables
+
+
+@dataclass(frozen=True, eq=False)
+class _Outlines(Choices):
+    """`cuts` are by the counted axes alone."""
+
+    whole_cuts: NDArray[np.int64]
+    """By all axes, for the candidates of one outline after those of another."""
+    first: NDArray[np.int64]
+    """By outline: its first row there."""
+
+
+class _OutlineTables(Tables):
+    """An outline is written as a sharding whose axes are named for their sizes."""
+
+    def __init__(self, router: Router, counted: Axes) -> None:
+        super().__init__(router)
+        self.counted, self.outlines = counted, OutlineRouter(self.sizes, counted, self.prices)
+        devices = ways(counted, self.sizes)
+        self.others = math.prod(self.sizes.values()) // devices
+        self.named = {str(n): n for n in range(2, devices + 1) if devices % n == 0}
+
+    @cached_method
+    def count(self, domain: Domain) -> int:
+        """A node's outlines, or a few more."""
+        found = {(1,) * len(domain.sizes)}
+        free = [f for f in range(len(domain.sizes)) if not domain.fixed or domain.fixed[f] is None]
+        for size in (self.sizes[axis] for axis in self.counted):
+            found |= {
+                (*old[:f], old[f] * size, *old[f + 1 :])
+                for old in found
+                for f in free
+                if domain.sizes[f] % (old[f] * size) == 0
+            }
+        return len(found)
+
+    @cached_method
+    def choices(self, domain: Domain, *_: object) -> _Outlines:
+        count = len(domain.sizes)
+        fixed = domain.fixed or (None,) * count
+        pinned = {axis: [f] for f, axes in enumerate(fixed) for axis in axes or ()}
+        free = [*(f for f, axes in enumerate(fixed) if axes is None), count]
+        places = np.array(list(itertools.product(*(pinned.get(a, free) for a in self.sizes))))
+        whole, own = np.ones((2, len(places), count + 1), np.int64)
+        for (axis, size), place in zip(self.sizes.items(), places.T, strict=True):
+            whole[np.arange(len(places)), place] *= size
+            own[np.arange(len(places)), place] *= size if axis in self.counted else 1
+        valid = (np.array(domain.sizes, np.int64)[free[:-1]] % whole[:, free[:-1]] == 0).all(axis=1)
+        for major, minor in domain.chains:
+            valid &= (whole[:, minor] == 1) | (whole[:, major] == domain.sizes[major])
+        rows = sorted(set(map(tuple, np.hstack([own[:, :-1], whole[:, :-1]])[valid].tolist())))
+        both = np.array(rows, np.int64).reshape(len(rows), 2 * count)
+        first = np.flatnonzero([True, *(both[1:, :count] != both[:-1, :count]).any(axis=1)])
+        cuts = both[first, :count]
+        assignments = tuple(tuple(map(_axes, row)) for row in cuts.tolist())
+        return _Outlines(assignments, {}, cuts, both[:, count:], first)
+
+    @cached_method
+    def column(self, choices: Choices, view: FactorView) -> Column:
+        groups = (*view.dims, view.partial)
+        rows = np.stack([choices.cuts[:, list(each)].prod(axis=1) for each in groups], axis=1)
+        spelt = ([*map(_axes, row)] for row in rows.tolist())
+        return self.column_of(*(TensorSharding(tuple(dims), terms) for *dims, terms in spelt))
+
+    @cached_method
+    def column_of(self, *shardings: TensorSharding) -> Column:
+        return Column(shardings, self.named)
+
+    def is_smaller(self, first: Column, second: Column) -> NDArray[np.bool_]:
+        return first.blocks[:, None] > second.blocks * self.others
+
+    def _held_bytes(self, kind: Type, column: Column, size: Size) -> NDArray[np.float64]:
+        """What an operation holds while it runs is left out."""
+        return column.nbytes(kind) // self.others * (size if isinstance(size, int | float) else 0.0)
+
+    @cached_method
+    def task(self, choices: _Outlines, task: Task, member: NodeMember) -> TaskCosts:
+        seconds = task.seconds(choices.whole_cuts[:, member.factors], self.prices.model)
+        least = np.minimum.reduceat(seconds, choices.first)
+        if (fixed := task.rule.fixed) and task.rule.exchanges and None not in fixed:
+            least = least + self._inside(task, tuple(axes or () for axes in fixed), seconds.max())
+        return TaskCosts(least, np.zeros(len(least)))
+
+    @cached_method
+    def transfer(self, kind: Type, sources: Column, targets: Column, charge: Charge) -> Costs:
+        (window, combined, sent_as, share, in_matmul), weight = charge
+        ends = self._rows(sources), self._rows(targets)
+        seconds = self.outlines.table(sent_as or kind, *ends, combined, window, in_matmul)
+        return seconds * weight * share
+
+    @cached_method
+    def _rows(self, column: Column) -> NDArray[np.int64]:
+        terms = [ways(each.partial, self.named) for each in column.shardings]
+        return np.column_stack([column.cuts, terms])
+
+
+def _axes(blocks: int) -> Axes:
+    return (str(blocks),) * (blocks > 1)
