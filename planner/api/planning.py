@@ -23,6 +23,7 @@ from planner.frontend.signature import HOST, Signature, Statics
 from planner.frontend.tracing import trace
 from planner.runtime.continuity import earlier_layouts, serves
 from planner.runtime.sources import plan_for
+from planner.searching.bounds import check_arguments
 from planner.searching.plan_data import PlanData, compiled_peak
 from planner.storage.restoring import restore
 from planner.storage.saving import document_of
@@ -77,6 +78,8 @@ class Plans:
         """Traces the function, and searches nothing."""
         signature, given, typed, layouts = self._inspect(adapter, options, call)
         places = signatures.argument_places(options, call.tree.unflatten(call.leaves), call.statics)
+        if options.cutoff is not None:
+            check_arguments(signature.arrays, given, self.target.mesh, options)
         earlier = {} if options.as_jit else earlier_layouts(self, places, signature)
 
         def build(target: Target) -> PlanRequest:

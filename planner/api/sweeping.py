@@ -20,6 +20,7 @@ from planner.errors import DoesNotFit, PlannerError
 from planner.frontend.options import checked_time
 from planner.hardware import fields
 from planner.progress import status_line
+from planner.runtime.sources import no_collection
 from planner.searching.bounds import Beaten
 from planner.target.cluster import Cluster
 from planner.target.lattice import Axes, Lattice, checked_axes
@@ -112,7 +113,8 @@ class _Sweeper:
     def _try(self, cluster: Cluster, sizes: dict[str, int]) -> tuple[int, float]:
         """Files one mesh, and gives its score: those that fit first, then those that nearly do."""
         try:
-            plan = self._plan(cluster, sizes)
+            with no_collection():  # for the tracing too
+                plan = self._plan(cluster, sizes)
         except _BadSetup as error:
             raise error.args[0] from None
         except Exception as error:  # whatever the user's code raises for these sizes
@@ -143,8 +145,7 @@ class _Sweeper:
         left = max((self.end - time.monotonic()) / 2, 1.0)
         options["time_limit"] = min(checked_time(options.get("time_limit", 60)), left)
         planned = setups.search_for(args)(step, mesh, **options)
-        if self.using is estimate:
-            return estimate(planned).plan(*args)
+        planned = estimate(planned) if self.using is estimate else planned
         times = sorted(row.plan.seconds for row in self.rows if row.cluster == cluster)
         cutoff = [*times, *[math.inf] * _RUNNERS_UP][_RUNNERS_UP - 1]
         planned._options = dataclasses.replace(planned._options, cutoff=cutoff)

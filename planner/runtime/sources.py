@@ -25,7 +25,7 @@ def plan_for(request: PlanRequest, looser: PlanData | None = None) -> PlanData:
     `looser` is the plan for the same request with fewer demands on its shardings, if there is one.
     """
     group, found = ProcessGroup.of(request.target.mesh), functools.partial(_found, looser)
-    with _no_collection():
+    with no_collection():
         if request.options.as_jit:  # every process works the same out
             return estimated(request)
         if group.alone:
@@ -57,7 +57,7 @@ def _found(looser: PlanData | None, request: PlanRequest, measure: Measure) -> P
 
 
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
+def no_collection() -> Iterator[None]:
     """A search makes millions of small objects and next to no cycles. Python would scan them all,
     and the traced program too, again and again."""
     was_enabled = gc.isenabled()

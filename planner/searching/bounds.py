@@ -1,37 +1,46 @@
-"""Ends a search early if a sweep has no use for its plan."""
+"""Spares a sweep the trace or the search of a mesh whose plan it has no use for."""
 
 import math
+from collections.abc import Sequence
+
+from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import PartitionSpec as P
 
 from planner import text
 from planner.backend.optimization import PIPELINING
 from planner.errors import DoesNotFit, PlannerError
-from planner.frontend.request import PlanRequest
-from planner.graph.ir import Phase
+from planner.frontend.options import Options
+from planner.frontend.request import Given, PlanRequest
+from planner.frontend.shardings import spec_of
+from planner.frontend.signature import Abstract
+from planner.graph.ir import Phase, spec_axes
 from planner.searching.fit import MemoryFit
-from planner.sharding.specs import ways
 
 
 class Beaten(PlannerError):
     """No plan can be as quick as the cutoff."""
 
 
-def check_bounds(fit: MemoryFit, cutoff: float) -> None:
-    """Raises if the given layouts alone are too large, or if every plan takes over `cutoff`.
-
-    The second is proven for this variant, less all that it recomputes. Another might gain without
-    bound by a pipeline or by other microbatches, so where those are in play nothing is ruled out.
-    """
-    prepared, request = fit.prepared, fit.request
-    graph, options = prepared.workload.graph, request.options
+def check_arguments(
+    arrays: Sequence[Abstract], given: Sequence[Given], mesh: Mesh | AbstractMesh, options: Options
+) -> None:
+    """Raises if the arguments are too large in their given layouts. That needs no trace."""
     held = 0.0
-    for edge in graph.arguments:
-        kind, (wanted, _) = graph.edges[edge].type, prepared.demands.wanted.get(edge, ((None,), ""))
-        if None not in wanted and not kind.host:
-            held += kind.nbytes / math.prod(
-                ways(axes or (), request.target.sizes) for axes in wanted
-            )
+    for array, entry in zip(arrays, given, strict=True):
+        if entry is not None and not array.host and P.UNCONSTRAINED not in (spec := spec_of(entry)):
+            blocks = math.prod(mesh.shape[axis] for each in spec for axis in spec_axes(each))
+            held += math.prod(array.shape) * array.dtype.itemsize / blocks
     if held > (limit := max(options.memory_limit, options.usable_bytes)):
         raise DoesNotFit(f"Its arguments alone take {text.size(held)} of {text.size(limit)}.")
+
+
+def check_bounds(fit: MemoryFit, cutoff: float) -> None:
+    """Raises if every plan takes over `cutoff`.
+
+    That is proven for this variant, less all that it recomputes. Another might gain without bound
+    by a pipeline or by other microbatches, so where those are in play nothing is ruled out.
+    """
+    prepared, request, graph = fit.prepared, fit.request, fit.prepared.workload.graph
     if cutoff == math.inf or prepared.variant.cuts or _might_pipeline(request):
         return
     pairs = zip(graph.ops, prepared.workload.least_seconds, strict=True)

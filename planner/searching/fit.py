@@ -170,7 +170,7 @@ class MemoryFit:
         if self.widening.followed:
             self.widening.followed = None
             limit, (answer, _) = next(iter(self._solved.items()))
-            self.rounds.relax(limit, answer.solution.cost)
+            self.rounds.certify(limit, answer)
 
     def after_split(self, coarse: "MemoryFit", axes: Mapping[str, Axes], cutoff: float) -> float:
         """The cost after one round that frees the two axes which one of `coarse`'s has become.

@@ -22,7 +22,7 @@ from planner.progress import Progress
 from planner.schedule.instructions import Schedule
 from planner.searching.deadline import Deadline
 from planner.sharding.specs import Axes
-from planner.solver import Infeasible, NoAnswer, Solution, least_peak, sketch, solve
+from planner.solver import Infeasible, NoAnswer, Sketch, Solution, least_peak, sketch, solve
 from planner.tuning import BUDGETS
 
 Bundles = tuple[Axes, ...]
@@ -169,17 +169,31 @@ class Rounds:
 
     def relax(self, limit: int, scale: float, cutoff: float = math.inf) -> Guide | None:
         """Bounds all candidates by a relaxed problem, whose best cost is about `scale`."""
+        if (found := self._sketched(limit, scale, cutoff, decoded=True)) is None:
+            return None
+        relaxation, (bound, answers, _) = found
+        self._prove(limit, bound, cutoff)
+        return relaxation.guide(answers) if answers and not self.expired() else None
+
+    def certify(self, limit: int, answer: Answer) -> None:
+        """The same bound, only for the gap of an answer that was found in another way."""
+        cost = answer.solution.cost
+        if found := self._sketched(limit, cost, (1 - BUDGETS.widest_gap) * cost, decoded=False):
+            self._prove(limit, found[1].bound, math.inf)
+
+    def _sketched(
+        self, limit: int, scale: float, rival: float, *, decoded: bool
+    ) -> tuple[Relaxation, Sketch] | None:
         if len(self.axes) > tuning.MOST_RELAXED_AXES or self.expired():
             return None
         relaxation = Relaxation(self.space, self.tables.router)
-        problem = replace(relaxation.problem, limit=self._room(limit))
+        problem, seconds = replace(relaxation.problem, limit=self._room(limit)), self._remaining()
         try:
-            found = sketch(problem, time_limit=self._remaining(), scale=scale, rival=cutoff)
+            found = sketch(problem, time_limit=seconds, scale=scale, rival=rival, decoded=decoded)
         except Infeasible:
             return None
         self.work += found.work
-        self._prove(limit, found.bound, cutoff)
-        return relaxation.guide(found.answers) if found.answers and not self.expired() else None
+        return relaxation, found
 
     def least_peak(self, scope: Scope) -> Answer | None:
         """The round's answer with the least memory, or else its base."""

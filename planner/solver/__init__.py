@@ -9,13 +9,14 @@ from planner.solver.engine import check_solver
 from planner.solver.iopddl import read_iopddl, write_iopddl
 from planner.solver.peak import least_peak
 from planner.solver.problem import Edge, Infeasible, NoAnswer, Problem, Solution, Usage, evaluate
-from planner.solver.sketch import sketch
+from planner.solver.sketch import Sketch, sketch
 
 __all__ = [
     "Edge",
     "Infeasible",
     "NoAnswer",
     "Problem",
+    "Sketch",
     "Solution",
     "Usage",
     "check_solver",

@@ -110,6 +110,16 @@ class Algebra:
         return bool((array != array[0]).any())
 
     @_cached
+    def allowed(self, costs: int, tables: tuple[int, ...]) -> tuple[int, int] | None:
+        """As `survivors`, for the choices that have an allowed partner on every edge."""
+        alive = self.arrays[costs] < np.inf
+        for table in tables:
+            alive &= self.arrays[table].min(axis=1) < np.inf
+        if alive.all():
+            return None
+        return self.add(np.flatnonzero(alive)), self.add((np.cumsum(alive) - 1).clip(0))
+
+    @_cached
     def survivors(
         self, costs: int, tables: tuple[int, ...], usages: tuple[int, ...]
     ) -> tuple[int, int] | None:

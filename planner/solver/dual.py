@@ -6,7 +6,8 @@ minimum, so the dual is smoothed by a temperature that falls in stages. The smoo
 gives each choice a probability, which tends to its value in the linear relaxation.
 """
 
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -64,18 +65,22 @@ class Dual:
         self.messages = Messages(model, clock, weights, level)
         self.prices = np.zeros(len(model.memory.room))
         self._shares = 1 / self.messages.chains[model.owner]
-        memory, slots = model.memory, model.memory_slots
+        self._steps = NO_INTS
+        self._rows = self._columns = self._factor = sparse.csr_array((0, len(model.costs)))
+        self._stride = 1.0
+
+    @cached_property
+    def _changes(self) -> Any:
+        """The bytes held at each step are the running sum of `_changes @ x`."""
+        memory, slots = self.model.memory, self.model.memory_slots
         steps = np.concatenate([memory.start, memory.end]).repeat(np.tile(memory.lengths, 2))
-        # The bytes held at each step are the running sum of `_changes @ x`.
-        self._changes = sparse.csr_array(
+        changes = sparse.csr_array(
             (np.concatenate([memory.sizes, -memory.sizes]), (steps, np.tile(slots, 2))),
-            shape=(len(self.prices) + 1, len(model.costs)),
+            shape=(len(self.prices) + 1, len(self.model.costs)),
             dtype=np.float64,
         )[:-1]
-        self._changes.eliminate_zeros()
-        self._steps = NO_INTS
-        self._rows = self._columns = self._factor = self._changes[:0]
-        self._stride = 1.0
+        changes.eliminate_zeros()
+        return changes
 
     def reset(self, values: Floats, prices: Floats) -> None:
         """Takes new messages and prices."""

@@ -89,9 +89,12 @@ class Reduction:
         return join(list(slots.values()), np.int64)
 
 
-def presolve(model: Model, clock: Clock) -> Reduction:
-    """Reduces until nothing changes or time is up. Raises `Infeasible` if that becomes plain."""
-    graph = _Presolver(model)
+def presolve(model: Model, clock: Clock, *, dominance: bool = True) -> Reduction:
+    """Reduces until nothing changes or time is up. Raises `Infeasible` if that becomes plain.
+
+    Without `dominance` it keeps dominated choices, which take longest to find.
+    """
+    graph = _Presolver(model, dominance)
     while True:
         while graph.dirty and clock.left > 0:
             batch, graph.dirty = sorted(graph.dirty), set()
@@ -111,7 +114,8 @@ def presolve(model: Model, clock: Clock) -> Reduction:
 class _Presolver:
     """A model being reduced. Its arrays are numbers in an `Algebra`. `dirty` nodes need a visit."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, dominance: bool) -> None:
+        self.dominance = dominance
         self.algebra = algebra = Algebra()
         self.arrays = algebra.arrays
         self.num_nodes = model.num_nodes
@@ -191,9 +195,11 @@ class _Presolver:
     def narrow(self, node: int) -> None:
         """Drops the node's forbidden and dominated choices."""
         algebra, edges, usages = self.algebra, self.edges[node], self.usages[node]
-        found = algebra.survivors(
-            self.costs[node], tuple(sorted(edges.values())), tuple(sorted(set(usages.values())))
-        )
+        costs, tables = self.costs[node], tuple(sorted(edges.values()))
+        if self.dominance:
+            found = algebra.survivors(costs, tables, tuple(sorted(set(usages.values()))))
+        else:
+            found = algebra.allowed(costs, tables)
         if found is None:
             return
         kept, position = found

@@ -27,6 +27,8 @@ from planner.solver.tying import Tying, tie
 
 _EXACT_WORK = 1.0 * SECOND
 """The tolerance only applies after this much work, so that easy problems are solved exactly."""
+_FINE = 0.35
+"""After this share of that work, the same share of the tolerance applies."""
 _EXACT_CELLS = 1_000_000
 """A model with this many table entries is never easy."""
 _PATIENCE, _PROGRESS = 4 * SECOND, 0.9
@@ -93,7 +95,8 @@ class AnytimeSearch:
     @property
     def tolerance(self) -> float:
         easy = self.clock.work < _EXACT_WORK and self.model.num_cells < _EXACT_CELLS
-        return EXACT if easy else max(self._tolerance, EXACT)
+        share = _FINE * (self.clock.work > _FINE * _EXACT_WORK) if easy else 1
+        return max(share * self._tolerance, EXACT)
 
     def run(self) -> None:
         with contextlib.suppress(_Done):

@@ -26,26 +26,35 @@ class Sketch(NamedTuple):
     """As a `Solution`'s."""
 
 
-def sketch(problem: Problem, *, time_limit: float, scale: float, rival: float = math.inf) -> Sketch:
-    """`scale` is about the best cost. It stops once the bound passes `rival`.
+def sketch(
+    problem: Problem,
+    *,
+    time_limit: float,
+    scale: float,
+    rival: float = math.inf,
+    decoded: bool = True,
+) -> Sketch:
+    """`scale` is about the best cost. It stops once the bound passes `rival`, and finds answers
+    only if they are to be `decoded`.
 
     Raises `Infeasible` if that becomes plain.
     """
     clock, bound, answers = Clock(time_limit), 0.0, []
     with contextlib.suppress(OutOfTime):
-        reduction = presolve(build_model(problem, problem.limit), clock)
+        reduction = presolve(build_model(problem, problem.limit), clock, dominance=False)
         clock.spend(0)
-        model = reduction.model
-        if not model.num_nodes:
+        if not (model := reduction.model).num_nodes:
             return Sketch(model.constant, [reduction.expand(NO_INTS).tolist()], clock.work / SECOND)
         tying = tie(model, _TYING_ROUNDS) if len(model.first) > 4 * len(model.tables) else None
         dual = Dual(tying.model, clock, tying.weights) if tying else Dual(model, clock)
         dual.heat(scale, _FIRST_BLUR)
         while dual.blur > _LAST_BLUR and bound <= rival:
             dual.cool(_SWEEPS)
-            choices = decode(dual, proof := dual.bound(2))
-            answers.append(reduction.expand(choices[tying.node] if tying else choices).tolist())
+            proof = dual.bound(2)
             bound = bound if tying else max(bound, proof.bound)
+            if decoded:
+                choices = decode(dual, proof)
+                answers.append(reduction.expand(choices[tying.node] if tying else choices).tolist())
         if tying:  # a tied model's bound is none on the whole
             bound = max(bound, tying.spread(dual, clock).bound(2).bound)
     return Sketch(bound, answers, clock.work / SECOND)
