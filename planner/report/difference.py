@@ -15,10 +15,12 @@ Row = tuple[str, ...]
 def render(this: Summary, other: Summary) -> str:
     """What differs between two plans: their settings, their totals and their arrays' layouts."""
 
-    def totals(plan: Summary) -> dict[str, float]:
+    def compute(plan: Summary) -> dict[str, float]:
+        phases = {f"    {phase}": seconds for phase, seconds in plan.compute.items()}
+        return {"predicted time": plan.seconds, "  compute": plan.compute_seconds, **phases}
+
+    def communication(plan: Summary) -> dict[str, float]:
         return {
-            "predicted time": plan.seconds,
-            "  compute": plan.compute_seconds,
             "  exposed communication": plan.communication_seconds,
             **{f"    {each.label}": each.seconds for each in plan.traffic},
         }
@@ -41,7 +43,8 @@ def render(this: Summary, other: Summary) -> str:
         ("", "this", "other", "change"),
         *[(*s, "") for s in settings if s[1] != s[2]],
     ]
-    figures += _beside(totals(this), totals(other), text.seconds)
+    for part in compute, communication:
+        figures += _beside(part(this), part(other), text.seconds)
     figures += _beside(memory(this), memory(other), text.size)
     layouts = _layouts(this, other)
     sides = {"this": this.unpriced, "other": other.unpriced}
@@ -74,7 +77,7 @@ def _beside(
 
 def _axes(this: Summary, other: Summary) -> list[Row]:
     ours, theirs = (
-        {f"{axis.name}={axis.size}": words.sentence(axis) for axis in plan.axes}
+        {f"{axis.name}={axis.size}": words.sentence(axis) for axis in plan.listed_axes}
         for plan in (this, other)
     )
     rows: list[Row] = []

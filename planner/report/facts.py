@@ -10,6 +10,9 @@ from planner.analysis.roles import Role
 from planner.analysis.usage import Parallelism
 from planner.searching.economy.choices import Choice
 
+_IDLE_AXES = 2
+"""The most axes of size one that are listed."""
+
 
 class Tensor(NamedTuple):
     """An array as a report shows it. `shape` is global, and `nbytes` is on one device."""
@@ -147,8 +150,16 @@ class Summary:
         return self.seconds / (1 + self.step_error), longest
 
     @property
+    def listed_axes(self) -> Sequence[AxisUse]:
+        """Without those of size one, if there are many: MaxText's meshes have twelve axes."""
+        longer = [axis for axis in self.axes if axis.size > 1]
+        return longer if longer and len(self.axes) - len(longer) > _IDLE_AXES else self.axes
+
+    @property
     def mesh(self) -> str:
-        return ", ".join(f"{axis.name}={axis.size}" for axis in self.axes)
+        sizes = ", ".join(f"{axis.name}={axis.size}" for axis in self.listed_axes)
+        rest = len(self.axes) - len(self.listed_axes)
+        return sizes + f", and {rest} axes of size 1" * bool(rest)
 
 
 class Replicated(NamedTuple):

@@ -110,7 +110,7 @@ def _overview(plan: Summary) -> Markup:
         full += f": it {words.overflow(plan)}" * (not plan.fits)
     axes = [
         tag("tr", tag("th", f"{axis.name}={axis.size}"), tag("td", words.sentence(axis)))
-        for axis in plan.axes
+        for axis in plan.listed_axes
     ]
     return tag(
         "div",

@@ -28,7 +28,7 @@ def render(plan: Summary) -> str:
                 plan
             ),
             words.title(plan.axes): [
-                (f"{each.name}={each.size}", words.sentence(each)) for each in plan.axes
+                (f"{each.name}={each.size}", words.sentence(each)) for each in plan.listed_axes
             ],
             "Choice of mesh": [(line,) for line in plan.mesh_choice],
             "Time": _time(plan),

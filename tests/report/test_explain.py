@@ -134,6 +134,19 @@ def test_trivial_programs_can_be_read(fn, args, tmp_path):
     plan.report(tmp_path / "plan.html")
 
 
+def test_a_diff_says_which_phase_of_the_compute_changed():
+    def checkpointed(a, b):
+        return jax.grad(lambda w: jnp.mean(jax.checkpoint(forward)(w, b) ** 2))(a["u"])
+
+    written, free = planned(fn=checkpointed, disable=["recomputation"]), planned()
+    rows = section(written.diff(free), "Figures")
+    first, end = (
+        next(n for n, row in enumerate(rows) if row.startswith(x)) for x in ("compute", "exposed")
+    )
+    phases = {row.split()[0]: row for row in rows[first + 1 : end]}
+    assert {"forward", "backward"} <= set(phases) and phases["recomputed"].endswith(" -")
+
+
 def test_a_prompt_shows_the_text_unquoted():
     explained = planned().explain()
     assert isinstance(explained, str) and repr(explained) == explained

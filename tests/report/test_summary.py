@@ -39,6 +39,14 @@ def test_each_axis_has_its_own_words():
     }
 
 
+def test_many_axes_of_size_one_are_only_counted(tmp_path):
+    mesh = jax.sharding.AbstractMesh((1, 4, 1, 1), ("stage", "x", "context", "expert"))
+    plan = planned(DataParallel("b"), mesh=mesh)
+    assert list(axes(plan)) == ["x=4"] and "(x=4, and 3 axes of size 1)" in str(plan)
+    plan.report(tmp_path / "plan.html")
+    assert "stage=1" not in plan.diff(plan) + (tmp_path / "plan.html").read_text()
+
+
 def test_weights_are_known_without_a_gradient_and_on_either_side():
     def flipped(b, p, q):
         return q @ jnp.tanh(p @ b)
