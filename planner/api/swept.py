@@ -12,6 +12,12 @@ from planner.target.cluster import Cluster
 
 _ROWS, _SKIPPED = 12, 4
 """The most that are printed: of the plans, beside each cluster's best, and for each reason."""
+_UNEQUAL = 1.05
+"""Steps are told apart by their work if one has this many times the FLOPs of another."""
+_UNEQUAL_NOTE = (
+    "The steps differ in their work (FLOPs), as when the batch grows with the devices.\n"
+    "To compare them, divide Step and Device-seconds by Work."
+)
 
 
 class Why(StrEnum):
@@ -80,8 +86,12 @@ class Sweep(Sequence[Plan]):
         shown = sorted({*range(min(len(self), _ROWS)), *firsts.values()})
         heads = "Cluster", "Mesh", "Step", "Share of peak", "Memory", "Device-seconds"
         rows = [heads, *(_cells(self._rows[number]) for number in shown)] * bool(shown)
+        flops = [row.plan._data.model_flops for row in self._rows]
+        if unequal := bool(flops) and max(flops) > _UNEQUAL * min(flops) > 0:
+            work = ["Work", *(f"{flops[number] / min(flops):.3g}x" for number in shown)]
+            rows = [(*row, cell) for row, cell in zip(rows, work, strict=True)]
         if rest := len(self) - len(shown):
-            rows.append((f"and {rest} slower", *[""] * 5))
+            rows.append((f"and {rest} slower", *[""] * (len(rows[0]) - 1)))
         groups = defaultdict[Why, list[tuple[str, ...]]](list)
         for each in self.skipped:
             groups[each.why].append((_hardware(each.cluster), _sizes(each.mesh), each.detail))
@@ -91,7 +101,7 @@ class Sweep(Sequence[Plan]):
             more = [(f"and {len(groups[why]) - _SKIPPED} more", "", "")]
             own = groups[why][:_SKIPPED] + more * (len(groups[why]) > _SKIPPED)
             tables[f"Skipped, {why}: {len(groups[why])}"] = own
-        return text.sections(tables)
+        return text.sections(tables) + f"\n{_UNEQUAL_NOTE}" * unequal
 
 
 def _cells(row: Row) -> tuple[str, ...]:

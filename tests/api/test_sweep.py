@@ -87,6 +87,19 @@ def test_several_clusters_as_a_table_and_as_json():
     assert all(x in str(found) for x in ("8 h100-sxm", "4 tpu-v5e", "Device-seconds", "fsdp=4"))
 
 
+def test_the_table_says_when_the_batch_grows_with_the_devices():
+    def per_device(mesh):
+        step, (weights, _), options = setup(mesh)
+        return step, (weights, shaped(1024 * mesh.size, 8192)), options
+
+    clusters = [Cluster("tpu-v5e", num_devices=count) for count in (4, 16)]
+    options = {"axes": {"data": 1, "fsdp": None, "tensor": 1}, "using": planner.estimate}
+    _, heads, *rows, _, advice = str(planner.sweep(per_device, clusters, **options)).splitlines()
+    assert heads.endswith("Work") and "by Work" in advice
+    assert {row.split()[0]: row.split()[-1] for row in rows} == {"4": "1x", "16": "4x"}
+    assert "Work" not in str(planner.sweep(setup, clusters, **options))
+
+
 def test_one_time_limit_covers_all_clusters_and_the_users_own_code():
     clock = [0.0]
 
