@@ -86,7 +86,15 @@ def _step(arguments: argparse.Namespace, check_outputs: Callable[[], None]) -> t
         held.append(cluster.jax_mesh() if cluster else auto_view(_attached(arguments.mesh)))
         return held[0]
 
-    step, args, options = user_code.load(arguments.target, hold)
+    try:
+        step, args, options = user_code.load(arguments.target, hold)
+    except PlannerError as error:
+        if arguments.mesh or not held:
+            raise
+        raise PlannerError(
+            f"{error}\nIts mesh was {dict(held[0].shape)}. If it needs axes of its own names, give "
+            "them with --mesh, or let `planner sweep --axes` find their sizes."
+        ) from None
     check_outputs()
     options.update(_given(arguments, _SEARCH_KEYWORDS))
     held = [setups.own_mesh(each, options) for each in held]

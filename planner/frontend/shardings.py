@@ -64,5 +64,5 @@ def check_mesh(what: str, theirs: Mesh | AbstractMesh, mesh: Mesh | AbstractMesh
     if tuple(theirs.shape.items()) != tuple(mesh.shape.items()):
         raise PlannerError(
             f"{what} is on the mesh {dict(theirs.shape)}, but the search is on {dict(mesh.shape)}. "
-            "Use one mesh for both."
+            "Use one mesh for both. A search that is given no mesh takes that of its shardings."
         )

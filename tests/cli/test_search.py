@@ -53,6 +53,9 @@ def holding(mesh):
     print("on", mesh.devices.flat[0].device_kind, dict(mesh.shape))
     spec = jax.P(mesh.axis_names[0])
     return jax.shard_map(jnp.sin, mesh=mesh, in_specs=spec, out_specs=spec), (jnp.ones(64),)
+
+def naming(mesh):
+    return jnp.sin, (jnp.ones(mesh.shape["fsdp"]),)
 """
 TPU = "--cluster tpu-v5e --topology 2x2 --mesh data=4"
 
@@ -109,6 +112,14 @@ def test_a_function_that_takes_the_mesh_gets_it(search, flags, given):
     status, output, error = search(f"my_model:holding {flags}")
     assert (status, error) == (0, f"on {given}\n")
     assert output.startswith("Plan for sin")
+
+
+def test_a_function_that_wants_other_axes_is_told_how_to_get_them(search):
+    status, _, error = search("my_model:naming --cluster tpu-v5e --topology 2x4")
+    assert status == 1 and "KeyError" in error and "{'x': 2, 'y': 4}" in error and "--mesh" in error
+    status, _, error = search(f"my_model:naming {TPU}")
+    assert status == 1 and "KeyError" in error and "--mesh" not in error
+    assert search("my_model:naming --cluster tpu-v5e --mesh fsdp=4")[0] == 0
 
 
 def test_the_arguments_need_not_be_in_a_tuple(search):
