@@ -3,8 +3,7 @@
     python examples/maxtext_llama.py [plan.json]
 
 That plans Llama-3.1 8B for 32 TPU v6e chips and saves the plan, or loads it if the file exists.
-`planner search` and `planner sweep` take `examples/maxtext_llama.py:setup`, with axes of MaxText's
-names. The variable MAXTEXT may hold more of its settings, as in "model_name=llama3.1-70b".
+The variable MAXTEXT may hold other settings. docs/maxtext.md has those, and how to sweep `setup`.
 """
 
 import os
@@ -31,6 +30,7 @@ internal_compile=true compile_topology_num_slices=1"""
 def setup(mesh):
     """The step, the shapes of its arguments, and what MaxText gives `jax.jit`."""
     settings = dict(x.split("=", 1) for x in f"{SETTINGS} {os.getenv('MAXTEXT', '')}".split())
+    settings |= {key: 1 for key in settings if key.endswith("_parallelism")}  # the mesh decides
     settings |= {"internal_compile_num_devices": mesh.size, "ici_fsdp_parallelism": 1}
     settings |= {f"ici_{axis}_parallelism": size for axis, size in mesh.shape.items()}
     base = Path(maxtext.__file__).parent / "configs" / "base.yml"

@@ -137,6 +137,28 @@ def test_a_wrong_example_is_caught(tmp_path):
         reader.run(page, {})
 
 
+def stale_lines(page, printed):
+    """The lines of output that a page shows, and that were not printed with figures within 5%."""
+
+    def parts(line):
+        number = r"[+-]?\d[\d.]*"
+        return re.sub(number, "", line).split(), list(map(float, re.findall(number, line)))
+
+    def is_printed(words, figures):
+        close = pytest.approx(figures, rel=0.05, abs=0.5)
+        return any(each == (words, close) for each in map(parts, printed.splitlines()))
+
+    shown = (line for block in blocks(page, "text") for line in block.code.splitlines())
+    return [line for line in shown if line.strip() != "..." and not is_printed(*parts(line))]
+
+
+def test_stale_output_is_caught(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```text\ntime  300 ms\n...\nmemory 9 GiB\ndata parallel\n```\n")
+    printed = "time 305 ms\nmemory 12 GiB\ntensor parallel"
+    assert stale_lines(page, printed) == ["memory 9 GiB", "data parallel"]
+
+
 @pytest.fixture
 def python(tmp_path):
     """Runs in a new process, and in a folder of its own that has the examples."""
@@ -158,11 +180,20 @@ def python(tmp_path):
 def test_the_python_runs(page, python):
     if any(".verify()" in block.code for block in blocks(page, "python")):
         require(Cluster("tpu-v5e", topology="2x2"))
-    python("-m", "tests.docs.reader", page)
+    printed = python("-m", "tests.docs.reader", page)
+    if page.stem == "tutorial":
+        assert stale_lines(page, printed) == []
 
 
 @pytest.mark.slow
-@each([page for page in PAGES if any(command[0] == "search" for command in commands(page))])
+@each(
+    [
+        page
+        for page in PAGES
+        if any(command[0] == "search" for command in commands(page))
+        if page.stem != "maxtext"  # tests/production has its packages, and runs it
+    ]
+)
 def test_the_searches_from_the_shell_run(page, python):
     code = "import sys; from tests.backends.compilers import go_offline; go_offline();"
     code += "from planner.cli import main; sys.exit(main())"
