@@ -123,8 +123,12 @@ def _overview(plan: Summary) -> Markup:
 
 
 def _tensors(plan: Summary, details: Details) -> Markup:
+    drawn = {axis.name: axis.size for axis in plan.listed_axes}
+    idle = {axis.name for axis in plan.axes} - set(drawn)
+
     def row(group: Sequence[Tensor]) -> Markup:
         tensor = folding.merged(group)
+        dims = [[axis for axis in axes if axis not in idle] for axes in tensor.dims]
         return _row(
             folding.counted(tensor.name, len(group)),
             tensor.type,
@@ -133,7 +137,7 @@ def _tensors(plan: Summary, details: Details) -> Markup:
             tabindex=0,
             title=tensor.role,
             data_names="\n".join(dict.fromkeys(each.name for each in group)),
-            data_layout=json.dumps([tensor.shape, tensor.dims]),
+            data_layout=json.dumps([tensor.shape, dims]),
         )
 
     ranks = {role: rank for rank, role in enumerate(Role)}
@@ -149,7 +153,7 @@ def _tensors(plan: Summary, details: Details) -> Markup:
         _table(("Name", "Type", "Spec", "A device"), map(row, groups), id="tensors"),
         tag("p", id="count", class_="faint", aria_live="polite"),
     )
-    mesh = json.dumps([(axis.name, axis.size) for axis in plan.axes])
+    mesh = json.dumps(list(drawn.items()))
     picture = tag(
         "div", tag("noscript", "This picture needs JavaScript."), id="picture", data_mesh=mesh
     )

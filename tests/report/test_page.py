@@ -7,7 +7,7 @@ import shutil
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import planner
@@ -179,6 +179,18 @@ def test_the_picture_agrees_with_jax(show, spec):
         assert page.inner_text("#pointed") == f"Device (x={x}, y={y}, z={z}) holds [{index}]"
         assert page.get_attribute("#blocks rect:not(.dim)", "data-says") == f"Block [{index}]"
         assert page.locator("#devices rect:not(.dim)").count() == 8 // blocks
+
+
+@pytest.mark.slow
+def test_the_picture_leaves_out_many_axes_of_size_one(show):
+    mesh = AbstractMesh((1, 4, 1, 1), ("stage", "x", "context", "expert"))
+    page = show(
+        planned(Pin("a", P(("stage", "x"))), fn=lambda a: -a, args=[shaped(8, 8)], mesh=mesh)
+    )
+    assert page.locator("#blocks rect").count() == 4
+    page.locator("#devices rect").nth(1).hover()
+    assert page.inner_text("#pointed") == "Device (x=1) holds [2:4, :]"
+    assert "context" not in page.inner_text("#picture")
 
 
 @pytest.mark.slow
