@@ -42,6 +42,13 @@ PRESETS = {
     "deepseek": (moe, moe.DEEPSEEK_V3),
     "mlp": (mlp, mlp.Config(layers=6, width=4096, batch=8192, optimizer="adamw")),
 }
+_WHAT_IFS = {
+    "a pin on the embeddings": planner.Pin("*/embed", jax.P(None, "y")),
+    "no all-to-all": planner.Forbid("all_to_all"),
+    "ZeRO-3": planner.DataParallel("batch", ("x", "y"), zero=3),
+    "the batch on one axis": planner.BatchOn("batch", "x"),
+    "pins for tensor parallelism": planner.Pin("*/mlp/up", jax.P(None, None, "y")),
+}
 
 
 def measure(
@@ -101,10 +108,10 @@ def measure(
         "microbatches": plan.microbatches,
         "pipeline": plan.pipeline_axis,
     }
-    if what_if:
+    for name, constraint in _WHAT_IFS.items() if what_if else ():
         start = time.perf_counter()
-        plan.what_if(planner.Pin("*/embed", jax.P(None, "y")))
-        figures["what_if"] = time.perf_counter() - start
+        other = plan.what_if(constraint)
+        figures[name] = time.perf_counter() - start, other.seconds / plan.seconds - 1
     if write:
         solver.write_iopddl(calls[-1][0], write)
     if alpa:
@@ -142,7 +149,10 @@ def llama_8b() -> None:
 
 def llama_70b() -> None:
     found = run("Llama-70B, 32x8", "70b", [32, 8], batch=256, what_if=True)
-    print(f"  a what_if with one pin then takes {found['what_if']:.1f} s")
+    for name in _WHAT_IFS:
+        seconds, loss = found[name]
+        share = seconds / found["seconds"]
+        print(f"  what_if {name}: {seconds:.2f} s, {share:.0%} of that; the step {loss:+.1%}")
 
 
 def llama_405b() -> None:
@@ -187,13 +197,14 @@ def tying() -> None:
 
 
 def deadline() -> None:
-    for preset, mesh, limit in (
-        ("8b", [8, 8], 3),
-        ("405b", [8, 16, 8], 2),
-        ("deepseek", [4, 4, 8, 8], 10),
+    for preset, mesh, limits in (
+        ("8b", [8, 8], [1]),
+        ("405b", [8, 16, 8], [0.1, 2]),
+        ("deepseek", [4, 4, 8, 8], [0.1, 5]),
     ):
         memory = 46 * GIB if preset == "8b" else None
-        run(f"{preset}, time_limit={limit}", preset, mesh, limit=memory, time_limit=limit)
+        for limit in limits:
+            run(f"{preset}, time_limit={limit}", preset, mesh, limit=memory, time_limit=limit)
 
 
 def interrupt() -> None:

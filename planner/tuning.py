@@ -109,6 +109,8 @@ MOST_MICROBATCHES = 1024
 """That a search chooses by itself."""
 SPLIT_EXAMPLES = 0.1
 """The share of a step that it is taken to cost if a microbatch has fewer examples than devices."""
+LET_DOWN = 0.1
+"""If a plan with parts takes this share longer than was guessed, smaller parts are considered."""
 FULL = 0.85
 """A plan that takes this share of the limit may have passed over quicker shardings for it."""
 

@@ -52,16 +52,24 @@ class Relaxation:
 
 
 def _affordable(space: SearchSpace, router: Router) -> "_OutlineTables":
-    """They count the axes on slow links if that is at all affordable, and others if it is cheap."""
-    topology = router.prices.model.topology
-    speeds = {a: min(span.link.bandwidth for span in topology.spans([a])) for a in router.sizes}
-    axes, fastest = sorted(speeds, key=speeds.__getitem__), max(speeds.values())
+    """They count the axes on slow links if that is at all affordable. The others count if that is
+    cheap, and if no outline could then take a fast axis for a slow one of the same size."""
+    topology, sizes = router.prices.model.topology, router.sizes
+    speeds = {axis: min(span.link.bandwidth for span in topology.spans([axis])) for axis in sizes}
+    axes = sorted(speeds, key=speeds.__getitem__)
+    slow = sum(speeds[axis] < speeds[axes[-1]] for axis in axes) or len(axes)
     for count in range(len(axes), 0, -1):
-        tables = _OutlineTables(router, tuple(a for a in router.sizes if a in axes[:count]))
-        is_slow = speeds[axes[count - 1]] < fastest or speeds[axes[0]] == fastest
-        if space.table_entries(tables.count) <= BUDGETS.relaxed[is_slow]:
+        tables = _OutlineTables(router, tuple(axis for axis in sizes if axis in axes[:count]))
+        ours, others = (_products([sizes[a] for a in x]) for x in (axes[:slow], axes[slow:count]))
+        is_distinct = len({a * b for a in ours for b in others}) == len(ours) * len(others)
+        if is_distinct and space.table_entries(tables.count) <= BUDGETS.relaxed[count <= slow]:
             break
     return tables
+
+
+def _products(numbers: list[int]) -> set[int]:
+    """Of any of them."""
+    return set(map(math.prod, itertools.product(*((1, number) for number in numbers))))
 
 
 @dataclass(frozen=True, eq=False)

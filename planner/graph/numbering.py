@@ -72,6 +72,7 @@ def value_numbers(graph: Graph) -> list[int]:
 class _NumberTable:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
+        self._blocks: dict[Hashable, int] = {}
         self._bodies: dict[int, tuple[int, Any]] = {}
         """By identity, with the object itself, which must outlive its entry."""
 
@@ -89,14 +90,23 @@ class _NumberTable:
         if name == "shard_map":
             mesh = params["mesh"].shape_tuple, compat.manual_axes(eqn)
             blocks = zip(operands, params["in_specs"], strict=True)
-            made = self._run(params["jaxpr"], [self.number("block", *each) for each in blocks])
+            made = self._run(params["jaxpr"], [self._block(mesh, *each) for each in blocks])
             return [
-                self.number(mesh, *each) for each in zip(made, params["out_specs"], strict=True)
+                self._whole(mesh, *each) for each in zip(made, params["out_specs"], strict=True)
             ]
         own = [(k, self._parameter(v)) for k, v in sorted(params.items()) if k not in _LAYOUTS]
         settings = self._parameter(eqn.ctx) if name.startswith("random_") else None
         call = self.number(eqn.primitive, *operands, *own, settings)
         return [self.number(call, n, shape_and_dtype(var)) for n, var in enumerate(eqn.outvars)]
+
+    def _whole(self, mesh: Hashable, block: int, spec: Any) -> int:
+        """Differentiation cuts a `shard_map` in two, and hands blocks on from one to the other."""
+        whole = self.number(mesh, block, spec)
+        self._blocks[mesh, whole, spec] = block
+        return whole
+
+    def _block(self, mesh: Hashable, whole: int, spec: Any) -> int:
+        return self._blocks.get((mesh, whole, spec), self.number("block", whole, spec))
 
     def _run(self, closed: Any, arguments: Sequence[int]) -> list[int]:
         jaxpr, consts = compat.opened(closed)

@@ -1,5 +1,6 @@
 """Finds the user's own lines behind an operation, past those of Flax, Optax and the like."""
 
+import itertools
 import os
 import re
 from pathlib import Path
@@ -10,7 +11,8 @@ from planner import text
 from planner.graph.ir import Op
 
 _DEPTH = 64
-_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib[/\\]python3[.\d]*[/\\]|^<frozen")
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_LIBRARY = re.compile(rf"{_INSTALLED.pattern}|[/\\]lib[/\\]python3[.\d]*[/\\]|^<frozen")
 _PLANNER = f"{Path(__file__).parents[1]}{os.sep}"
 
 
@@ -19,15 +21,12 @@ def is_users(file: str) -> bool:
 
 
 def lines(op: Op) -> list[str]:
-    """`file:line`s, innermost first. A model that is installed itself has only its innermost."""
-    for eqn in (op.eqn, *op.context.callers):
-        frames = source_info_util.summarize(eqn.source_info, _DEPTH) if eqn is not None else ""
-        found = []
-        for frame in reversed(frames.splitlines()):
-            if frame.startswith(_PLANNER):
-                break
-            if is_users(frame):
-                found.append(frame.rpartition(" (")[0].rpartition(":")[0])
+    """`file:line`s, innermost first. If the model is installed too, they are any package's."""
+    eqns = [eqn for eqn in (op.eqn, *op.context.callers) if eqn is not None]
+    for is_wanted, eqn in itertools.product((is_users, _INSTALLED.search), eqns):
+        frames = reversed(source_info_util.summarize(eqn.source_info, _DEPTH).splitlines())
+        traced = itertools.takewhile(lambda frame: not frame.startswith(_PLANNER), frames)
+        found = [x.rpartition(" (")[0].rpartition(":")[0] for x in traced if is_wanted(x)]
         if found:
             return list(dict.fromkeys(found))
     return [op.source() or "an unknown line"]

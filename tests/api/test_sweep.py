@@ -155,3 +155,16 @@ def test_from_the_shell(tmp_path, capsys):
     step, args, options = setup(mesh)
     loaded = planner.load(tmp_path / "plan.json", step, mesh, **options).plan(*args)
     assert loaded.seconds == pytest.approx(rows[0]["seconds"])
+
+
+@pytest.mark.parametrize("using", [planner.estimate, planner.search])
+def test_a_mesh_whose_arguments_cannot_fit_is_not_traced(using):
+    traced = []
+
+    def spying(mesh):
+        step, args, options = setup(mesh)
+        return lambda *args: traced.append(mesh.shape["fsdp"]) or step(*args), args, options
+
+    axes = {"data": None, "fsdp": [1, 16], "tensor": 1}
+    found = planner.sweep(spying, POD, axes=axes, using=using, memory_limit="1.9GiB")
+    assert set(traced) == {16} and "arguments alone take 2.01 GiB" in found.skipped[0].detail

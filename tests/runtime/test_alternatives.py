@@ -1,11 +1,16 @@
 """`plan.what_if` and `plan.diff`."""
 
+import dataclasses
+from unittest import mock
+
 import jax
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import planner
+from benchmarks.models import llama
 from planner import BatchOn, DataParallel, Forbid, IgnoreAnnotations, Pin
+from planner.runtime import sources
 from tests.helpers import abstract_mesh, array, assert_same, mesh_of, shaped
 from tests.report.steps import PROFILE, arguments, forward, planned, section, train
 
@@ -104,3 +109,19 @@ def test_diff_across_meshes_and_programs():
     )
     with pytest.raises(planner.PlannerError, match="a Plan"):
         other.diff("plan.json")
+
+
+@pytest.mark.parametrize("is_costly", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_only_a_costly_constraint_takes_a_whole_search(is_costly):
+    case = llama.build(dataclasses.replace(llama.LLAMA_70B, layers=4, batch=16), abstract=True)
+    cluster = planner.Cluster("h100-sxm", num_hosts=2).with_mesh(x=2, y=8)
+    pin = Pin("*/mlp/*", P()) if is_costly else Pin("*/final_norm", P("y"))
+    plan, direct = (
+        planner.search(case.step, cluster, donate_argnums=0, constraints=each).plan(*case.args)
+        for each in ([], [pin])
+    )
+    with mock.patch.object(sources, "searched", wraps=sources.searched) as searched:
+        other = plan.what_if(pin)
+    assert searched.called == is_costly == (direct.seconds > 1.005 * plan.seconds)
+    assert other.seconds == pytest.approx(direct.seconds, rel=0.005) and other.gap < 0.05
+    assert is_costly or other.in_shardings[0]["params"]["final_norm"].spec == P("y")

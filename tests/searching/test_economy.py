@@ -196,3 +196,19 @@ def test_state_that_the_user_has_laid_out_stays_where_it_is():
     specs = jax.tree.map(lambda each: each.spec, moved.in_shardings)
     with pytest.raises(DoesNotFit):
         plan("700MiB", 64, in_shardings=specs)
+
+
+def test_smaller_parts_are_tried_if_larger_ones_are_much_slower_than_was_guessed():
+    def step(weights, batch):
+        def loss(w):
+            return jnp.mean((jnp.tanh(batch @ w[0]) @ w[1] - batch) ** 2)
+
+        return jax.tree.map(jnp.subtract, weights, jax.grad(loss)(weights))
+
+    args = [shaped(8192, 32768), shaped(32768, 8192)], shaped(262144, 8192)
+    pod = planner.Cluster("tpu-v5e", topology="4x4").with_mesh(data=4, model=4)
+    roomy, tight = (
+        planner.search(step, pod, donate_argnums=0, memory_limit=limit).plan(*args)
+        for limit in ("6GiB", "4GiB")
+    )
+    assert roomy.seconds < 1.02 * tight.seconds

@@ -43,7 +43,10 @@ def test_a_coarse_plan_compiles_as_predicted(monkeypatch):
 @pytest.mark.parametrize("shape", [(4, 4, 4), (2, 2, 4, 4), (2, 2, 2, 2, 4)])
 @pytest.mark.parametrize("ticks", [1, 300])
 def test_out_of_time_little_more_is_built(shape, ticks, monkeypatch):
-    """The clock here counts how often it is read, and the work is counted in shardings."""
+    """The clock here counts how often it is read, and the work is counted in shardings.
+
+    Each way to make two bundles may still be tried, so that the plan is sound.
+    """
     readings, late = [], []
     monkeypatch.setattr(time, "monotonic", lambda: readings.append(1) or float(len(readings)))
     real = steps._steps
@@ -59,4 +62,4 @@ def test_out_of_time_little_more_is_built(shape, ticks, monkeypatch):
         **dict(zip("abcde", shape, strict=False))
     )
     plan = planner.search(case.step, cluster, time_limit=ticks).plan(*case.args)
-    assert "stopped at time_limit" in str(plan) and sum(late) < 1000
+    assert "stopped at time_limit" in str(plan) and sum(late) < 1000 * (len(shape) - 1)

@@ -195,6 +195,27 @@ def test_a_kernels_statistics_can_be_kept_although_the_checkpoint_dropped_them(m
     assert flops_by_phase(under(fn, ARGS, 1, mesh=mesh))["recompute"] == 0
 
 
+@pytest.mark.parametrize("kept", [0.5, 1])
+def test_a_kernel_is_kept_although_the_forward_pass_prepares_its_mask_outside_the_scan(kept):
+    """As MaxText's splash attention does: its `shard_map` is cut in two, and not when run again."""
+    mesh, rows = mesh_of(2), jax.P("x")
+
+    def kernel(x, mask):
+        return planner.attention(x * jnp.exp(mask), jnp.sin(x), jnp.cos(x), is_causal=True)
+
+    def fn(weights, x, mask):
+        def layer(x, up, down):
+            q = (x @ up).reshape(2, ROWS // 2, 2, -1)
+            pinned = lax.with_sharding_constraint(mask, jax.NamedSharding(mesh, rows))
+            q = jax.shard_map(kernel, mesh=mesh, in_specs=rows, out_specs=rows)(q, pinned)
+            return x + jnp.tanh(q.reshape(ROWS, -1) @ down)
+
+        return gradient_of(jax.checkpoint(layer), True)(weights, x)
+
+    plan = under(fn, (*ARGS, array(2, ROWS // 2, 2, 1) / 4), kept, mesh=mesh)
+    assert kept < 1 or flops_by_phase(plan)["recompute"] == 0
+
+
 def test_numbers_tell_literals_and_bodies_apart():
     mesh = mesh_of(2)
 

@@ -174,7 +174,8 @@ class Bargain:
             return other.seconds + extra / 2
 
         goals = [max(richer, guess.peak)] * bool(guess.is_bound or cuts or waiting)
-        if squeezed > 3 * BUDGETS.gain * found.seconds:
+        is_let_down = bool(cuts) and extra > tuning.LET_DOWN * found.seconds
+        if is_let_down or squeezed > 3 * BUDGETS.gain * found.seconds:
             goals += [guess.peak - share * limit for share in (0.1, 0.3)]
         others = [each for goal in goals for each in economy.guesses(goal)]
         if guess.variant.parked or cuts != economy.forced:

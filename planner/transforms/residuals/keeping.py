@@ -266,13 +266,22 @@ class _Backward:
                 own = {pair.numbers[each]: each for each in op.results}
                 for each, old in zip(fuller.makes, fuller.op.results, strict=True):
                     self.extras[each] = own.get(each) or slots.value(self.graph.types[old])
+                inside = {each: self._inside(each) for each in dict.fromkeys(fuller.op.operands)}
                 slots.own[index] = fuller.op._replace(
-                    results=tuple(self.extras[n] for n in fuller.makes)
+                    operands=tuple(inside[each] for each in fuller.op.operands),
+                    results=tuple(self.extras[n] for n in fuller.makes),
                 )
             value = self.extras[number]
         if number not in self.offloaded:
             return value
         return slots.moved(value, True, op, slots.after[index])
+
+    def _inside(self, value: int) -> int:
+        """The same value in the forward pass's own scope."""
+        maker, forward = self.graph.maker(value), self.pair.forward
+        if maker is None or maker.scope == forward:
+            return value
+        return self.slots.enter(forward, EdgeKind.SHARED, value, self.graph.types[value])
 
     def _fetched(self, value: int, reader: int) -> int:
         at = self.graph.ops[reader]._replace(phase=Phase.BACKWARD)

@@ -153,8 +153,8 @@ class _Walk:
         for number in recipe.makes:
             if number in pair.keepable and (index := pair.made_at[number]) not in pair.fuller:
                 op = graph.ops[index]
-                given = {self.numbers[value]: value for value in op.operands}
-                given |= {self.numbers[v]: v for v in own.operands if v in graph.constants}
+                given = {self.numbers[v]: x for v in own.operands if (x := self.outside(v)) >= 0}
+                given |= {self.numbers[value]: value for value in op.operands}
                 operands = tuple(given.get(self.numbers[value], -1) for value in own.operands)
                 made = sorted(self.numbers[value] for value in op.results)
                 gives = made == sorted(n for n in recipe.makes if n in made)
@@ -163,6 +163,20 @@ class _Walk:
                     fuller = op._replace(eqn=own.eqn, operands=operands, results=own.results)
                     return index, self.recipe(fuller)
         return None
+
+    def outside(self, value: int) -> int:
+        """The constant or the value from outside the scans that a recomputation's `value` is, if
+        the forward pass could read that too. Otherwise -1."""
+        graph, pair = self.graph, self.pair
+        while (source := graph.maker(value)) and source.kind is OpKind.PIN:
+            (value,) = source.operands
+        if source is None:
+            return value
+        if not pair.is_scanned or graph.edge_kind(source) is not EdgeKind.SHARED:
+            return -1
+        outer, forward = graph.at_edge(source.edge), graph.scopes[pair.forward]
+        is_early = graph.producers[outer] < graph.edge_ops[forward.edges[0]][0]
+        return outer if is_early and forward.parent == graph.scopes[pair.backward].parent else -1
 
     def recipe(self, op: Op) -> Recipe:
         graph, pair = self.graph, self.pair
