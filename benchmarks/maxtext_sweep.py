@@ -2,8 +2,8 @@
 
     python -m benchmarks.maxtext_sweep [--search]
 
-It needs the dependency group `production`, and no TPU. The sweep has its default time limit, and its
-seconds include MaxText's setup and tracing, but not its import. Steps are predicted.
+It needs the dependency group `production`, and no TPU. The sweep has its default time limit, and
+its seconds include MaxText's setup and tracing, but not its import. Steps are predicted.
 """
 
 import argparse

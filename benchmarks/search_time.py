@@ -45,7 +45,7 @@ PRESETS = {
 _WHAT_IFS = {
     "a pin on the embeddings": planner.Pin("*/embed", jax.P(None, "y")),
     "no all-to-all": planner.Forbid("all_to_all"),
-    "ZeRO-3": planner.DataParallel("batch", ("x", "y"), zero=3),
+    "ZeRO-3": planner.DataParallel("batch", zero=3),
     "the batch on one axis": planner.BatchOn("batch", "x"),
     "pins for tensor parallelism": planner.Pin("*/mlp/up", jax.P(None, None, "y")),
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from planner.rules.factors import Assignment
 from planner.sharding.candidates import Domain, candidates
-from planner.sharding.outlines import Outline
+from planner.sharding.outlines import Codes, Outline, outline_of
 from planner.sharding.specs import Axes, Sizes, ways
 
 _MIXED = 0.8
@@ -19,9 +19,9 @@ class Guide:
 
     sizes: Sizes
     bundles: tuple[Axes, ...]
-    counted: Axes = ()
+    codes: Codes = field(default_factory=dict)
     outlines: Mapping[tuple[int, ...], Collection[Outline]] = field(default_factory=dict)
-    """By the sizes of some factors: into how many blocks the counted axes may cut them."""
+    """By the sizes of some factors: the outlines that their splits may have."""
     palette: Mapping[Domain, Sequence[Assignment]] = field(default_factory=dict)
     """The only candidates of the nodes that have these domains."""
 
@@ -33,13 +33,13 @@ class Guide:
             candidates(domain, self.sizes, self.bundles),
             self.outlines.get(domain.sizes, ()),
         )
-        return [x for x in every if _outline(x, self.counted, self.sizes) in wanted] or every
+        return [x for x in every if outline_of(x, self.codes) in wanted] or every
 
     def widened(self, domains: Sequence[Domain], assignments: Sequence[Assignment]) -> "Guide":
         """One that also allows the outlines which an answer gives these nodes."""
         outlines = defaultdict(set, {sizes: set(each) for sizes, each in self.outlines.items()})
         for domain, assignment in set(zip(domains, assignments, strict=True)):
-            outlines[domain.sizes].add(_outline(assignment, self.counted, self.sizes))
+            outlines[domain.sizes].add(outline_of(assignment, self.codes))
         return replace(self, outlines=dict(outlines))
 
     def narrowed(self, domains: Sequence[Domain], assignments: Sequence[Assignment]) -> "Guide":
@@ -50,22 +50,18 @@ class Guide:
         return replace(self, palette=dict(palette))
 
 
-def three_bundles(sizes: Sizes, counted: Axes, uses: Mapping[Outline, float]) -> tuple[Axes, ...]:
+def three_bundles(sizes: Sizes, codes: Codes, uses: Mapping[Outline, float]) -> tuple[Axes, ...]:
     """Some that can make nearly all of these outlines, by their weights. If any can that keep the
     counted axes apart from the rest, they go first."""
 
     def made(bundles: tuple[Axes, ...]) -> float:
         placed = candidates(Domain((ways(tuple(sizes), sizes),) * 3), sizes, bundles)
-        possible = {_pattern(_outline(each, counted, sizes)) for each in placed}
-        mixes = any(0 < len(set(each) - set(counted)) < len(each) for each in bundles)
+        possible = {_pattern(outline_of(each, codes)) for each in placed}
+        mixes = any(0 < len(set(each) - set(codes)) < len(each) for each in bundles)
         weight = sum(x for each, x in uses.items() if _pattern(each) in possible)
         return weight * (_MIXED if mixes else 1)
 
     return max(_partitions(tuple(sizes), 3), key=made)
-
-
-def _outline(assignment: Assignment, counted: Axes, sizes: Sizes) -> Outline:
-    return tuple([ways(tuple([a for a in axes if a in counted]), sizes) for axes in assignment])
 
 
 def _pattern(outline: Outline) -> Outline:

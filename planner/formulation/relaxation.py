@@ -23,9 +23,9 @@ from planner.formulation.tables import Choices, Tables, TaskCosts
 from planner.graph.ir import Type
 from planner.sharding.caching import cached_method
 from planner.sharding.candidates import Domain
-from planner.sharding.outlines import Outline, OutlineRouter
+from planner.sharding.outlines import Codes, Outline, OutlineRouter
 from planner.sharding.routes import Column, Router
-from planner.sharding.specs import Axes, FactorView, TensorSharding, ways
+from planner.sharding.specs import Axes, FactorView, TensorSharding
 from planner.solver.problem import Costs
 from planner.tuning import BUDGETS
 
@@ -47,34 +47,29 @@ class Relaxation:
                 outline = tuple(choices.cuts[answer[node]].tolist())
                 outlines[domain.sizes].add(outline)
                 uses[outline] += self.problem.costs[node][answer[node]]
-        sizes, counted = self._tables.sizes, self._tables.counted
-        return Guide(sizes, three_bundles(sizes, counted, uses), counted, dict(outlines))
+        sizes, codes = self._tables.sizes, self._tables.codes
+        return Guide(sizes, three_bundles(sizes, codes, uses), codes, dict(outlines))
 
 
 def _affordable(space: SearchSpace, router: Router) -> "_OutlineTables":
-    """They count the axes on slow links if that is at all affordable. The others count if that is
-    cheap, and if no outline could then take a fast axis for a slow one of the same size."""
+    """They count the axes on slow links if that is at all affordable, and others if it is cheap."""
     topology, sizes = router.prices.model.topology, router.sizes
     speeds = {axis: min(span.link.bandwidth for span in topology.spans([axis])) for axis in sizes}
     axes = sorted(speeds, key=speeds.__getitem__)
     slow = sum(speeds[axis] < speeds[axes[-1]] for axis in axes) or len(axes)
+    # A factor that no size has keeps a fast axis from standing in for a slow one.
+    mark = next(n for n in itertools.count(2) if math.gcd(n, math.prod(sizes.values())) == 1)
+    codes = {axis: size * (mark if axis in axes[slow:] else 1) for axis, size in sizes.items()}
     for count in range(len(axes), 0, -1):
-        tables = _OutlineTables(router, tuple(axis for axis in sizes if axis in axes[:count]))
-        ours, others = (_products([sizes[a] for a in x]) for x in (axes[:slow], axes[slow:count]))
-        is_distinct = len({a * b for a in ours for b in others}) == len(ours) * len(others)
-        if is_distinct and space.table_entries(tables.count) <= BUDGETS.relaxed[count <= slow]:
+        tables = _OutlineTables(router, {a: codes[a] for a in sizes if a in axes[:count]})
+        if space.table_entries(tables.count) <= BUDGETS.relaxed[count <= slow]:
             break
     return tables
 
 
-def _products(numbers: list[int]) -> set[int]:
-    """Of any of them."""
-    return set(map(math.prod, itertools.product(*((1, number) for number in numbers))))
-
-
 @dataclass(frozen=True, eq=False)
 class _Outlines(Choices):
-    """`cuts` are by the counted axes alone."""
+    """Its `cuts` are the outlines themselves."""
 
     whole_cuts: NDArray[np.int64]
     """By all axes, for the candidates of one outline after those of another."""
@@ -83,26 +78,28 @@ class _Outlines(Choices):
 
 
 class _OutlineTables(Tables):
-    """An outline is written as a sharding whose axes are named for their sizes."""
+    """An outline is written as a sharding whose axes are named for its entries."""
 
-    def __init__(self, router: Router, counted: Axes) -> None:
+    def __init__(self, router: Router, codes: Codes) -> None:
         super().__init__(router)
-        self.counted, self.outlines = counted, OutlineRouter(self.sizes, counted, self.prices)
-        devices = ways(counted, self.sizes)
-        self.others = math.prod(self.sizes.values()) // devices
-        self.named = {str(n): n for n in range(2, devices + 1) if devices % n == 0}
+        self.codes, self.outlines = codes, OutlineRouter(self.sizes, codes, self.prices)
+        self.others = math.prod(size for axis, size in self.sizes.items() if axis not in codes)
+        self.blocks = {1: 1}
+        """By entry of an outline."""
+        for axis, code in codes.items():
+            self.blocks |= {old * code: n * self.sizes[axis] for old, n in self.blocks.items()}
 
     @cached_method
     def count(self, domain: Domain) -> int:
         """A node's outlines, or a few more."""
         found = {(1,) * len(domain.sizes)}
         free = [f for f in range(len(domain.sizes)) if not domain.fixed or domain.fixed[f] is None]
-        for size in (self.sizes[axis] for axis in self.counted):
+        for code in self.codes.values():
             found |= {
-                (*old[:f], old[f] * size, *old[f + 1 :])
+                (*old[:f], old[f] * code, *old[f + 1 :])
                 for old in found
                 for f in free
-                if domain.sizes[f] % (old[f] * size) == 0
+                if domain.sizes[f] % self.blocks[old[f] * code] == 0
             }
         return len(found)
 
@@ -116,7 +113,7 @@ class _OutlineTables(Tables):
         whole, own = np.ones((2, len(places), count + 1), np.int64)
         for (axis, size), place in zip(self.sizes.items(), places.T, strict=True):
             whole[np.arange(len(places)), place] *= size
-            own[np.arange(len(places)), place] *= size if axis in self.counted else 1
+            own[np.arange(len(places)), place] *= self.codes.get(axis, 1)
         valid = (np.array(domain.sizes, np.int64)[free[:-1]] % whole[:, free[:-1]] == 0).all(axis=1)
         for major, minor in domain.chains:
             valid &= (whole[:, minor] == 1) | (whole[:, major] == domain.sizes[major])
@@ -136,7 +133,7 @@ class _OutlineTables(Tables):
 
     @cached_method
     def column_of(self, *shardings: TensorSharding) -> Column:
-        return Column(shardings, self.named)
+        return Column(shardings, {str(entry): n for entry, n in self.blocks.items()})
 
     def is_smaller(self, first: Column, second: Column) -> NDArray[np.bool_]:
         return first.blocks[:, None] > second.blocks * self.others
@@ -162,9 +159,9 @@ class _OutlineTables(Tables):
 
     @cached_method
     def _rows(self, column: Column) -> NDArray[np.int64]:
-        terms = [ways(each.partial, self.named) for each in column.shardings]
-        return np.column_stack([column.cuts, terms])
+        groups = ((*each.dims, each.partial) for each in column.shardings)
+        return np.array([[math.prod(map(int, axes)) for axes in each] for each in groups])
 
 
-def _axes(blocks: int) -> Axes:
-    return (str(blocks),) * (blocks > 1)
+def _axes(entry: int) -> Axes:
+    return (str(entry),) * (entry > 1)

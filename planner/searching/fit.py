@@ -21,7 +21,7 @@ from planner.searching.draft import DraftPlan
 from planner.searching.plan_data import Measure
 from planner.searching.preparation import Prepared
 from planner.searching.rents import with_rents
-from planner.searching.rounds import Answer, Rounds, Scope
+from planner.searching.rounds import Answer, Candidates, Rounds
 from planner.searching.widening import Widening
 from planner.sharding.routes import Router
 from planner.sharding.specs import Axes
@@ -180,7 +180,7 @@ class MemoryFit:
         found, limit = next(iter(coarse._solved.values()))
         base = replace(found, decision=found.decision.renamed(axes))
         pair = tuple((axis,) for axis in max(axes.values(), key=len))
-        answer = self.rounds.solve(Scope(pair, base), limit, cutoff)
+        answer = self.rounds.solve(Candidates(pair, base), limit, cutoff)
         return answer.solution.cost if answer else math.inf
 
     def has_time_for_more(self) -> bool:

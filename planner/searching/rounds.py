@@ -40,7 +40,7 @@ class Answer:
     """Whether its round had coarse routes."""
 
 
-class Scope(NamedTuple):
+class Candidates(NamedTuple):
     """The candidates of a round: each way to place `bundles` of axes that the `guide` allows, with
     the other axes as `base` has them."""
 
@@ -115,11 +115,11 @@ class Rounds:
         finally:
             router.coarse, router.watch = before
 
-    def _round(self, scope: Scope, optional: bool) -> Round | None:
+    def _round(self, among: Candidates, optional: bool) -> Round | None:
         """`None` if it is `optional`, and time has run out."""
-        optional, (bundles, base, guide) = optional or self.optional, scope
+        optional, (bundles, base, guide) = optional or self.optional, among
         try:
-            with self._routing(self._is_coarse(scope), optional=optional):
+            with self._routing(self._is_coarse(among), optional=optional):
                 if base is not None and len(self.axes) > 2:
                     found = formulate(self.space, self.tables, bundles, base.decision)
                 else:
@@ -130,26 +130,26 @@ class Rounds:
             return None
         return None if optional and self.expired() else found
 
-    def _is_coarse(self, scope: Scope) -> bool:
+    def _is_coarse(self, among: Candidates) -> bool:
         """Bundles are as quick to route as single axes, if each stays together."""
-        bundled = scope.base is None and len(scope.bundles) < len(self.axes)
+        bundled = among.base is None and len(among.bundles) < len(self.axes)
         return bundled or len(self.axes) > tuning.MOST_FINE_AXES
 
     def solve(
-        self, scope: Scope, limit: int, cutoff: float = math.inf, *, optional: bool = True
+        self, among: Candidates, limit: int, cutoff: float = math.inf, *, optional: bool = True
     ) -> Answer | None:
         """One round. Unless it is `optional`, it may run late in order to find a sound answer."""
-        current = self._round(scope, optional)
+        current = self._round(among, optional)
         if current is None or limit < self.space.workload.constant_bytes:
             return None
-        is_whole = scope.bundles == self.every and scope.guide is None
+        is_whole = among.bundles == self.every and among.guide is None
         try:
             solution = solve(
                 replace(current.problem, limit=self._room(limit)),
                 time_limit=self._remaining(),
                 solver=self.solver,
                 tolerance=BUDGETS.tolerance if is_whole else BUDGETS.round_tolerance,
-                start=current.encode(scope.base.decision) if scope.base else None,
+                start=current.encode(among.base.decision) if among.base else None,
                 progress=self.progress,
                 rival=cutoff,
                 effort=math.inf if is_whole else BUDGETS.round_effort,
@@ -165,7 +165,7 @@ class Rounds:
         self.work += solution.work
         if is_whole:
             self._prove(limit, solution.bound, cutoff)
-        return self._answer(current, solution, self._is_coarse(scope))
+        return self._answer(current, solution, self._is_coarse(among))
 
     def relax(self, limit: int, scale: float, cutoff: float = math.inf) -> Guide | None:
         """Bounds all candidates by a relaxed problem, whose best cost is about `scale`."""
@@ -195,9 +195,9 @@ class Rounds:
         self.work += found.work
         return relaxation, found
 
-    def least_peak(self, scope: Scope) -> Answer | None:
+    def least_peak(self, among: Candidates) -> Answer | None:
         """The round's answer with the least memory, or else its base."""
-        if (current := self._round(scope, (base := scope.base) is not None)) is None:
+        if (current := self._round(among, (base := among.base) is not None)) is None:
             return base
         try:
             seconds = self._remaining() if base else max(self._remaining(), BUDGETS.least_seconds)
@@ -207,7 +207,7 @@ class Rounds:
             return base
         if base is not None and base.solution.peak <= solution.peak:
             return base
-        return self._answer(current, solution, self._is_coarse(scope))
+        return self._answer(current, solution, self._is_coarse(among))
 
     def proven(self, limit: int) -> float:
         """What no answer within `limit` costs less than."""

@@ -12,7 +12,7 @@ from collections import Counter
 from functools import cached_property
 
 from planner.formulation.guides import Guide
-from planner.searching.rounds import Answer, Bundles, Rounds, Scope
+from planner.searching.rounds import Answer, Bundles, Candidates, Rounds
 from planner.sharding.candidates import Domain
 from planner.tuning import BUDGETS
 
@@ -47,13 +47,13 @@ class Widening:
         rounds, guide = self.rounds, self.followed
         rounds.bounds.setdefault(limit, 0.0)
         rounds.beaten = 0.0
-        if guide and (found := rounds.solve(Scope(guide.bundles, guide=guide), limit)):
+        if guide and (found := rounds.solve(Candidates(guide.bundles, guide=guide), limit)):
             return found
         if guide and rounds.optional:
             return None
         if len(self.axes) <= 2:
             start = None if guide else start
-            found = rounds.solve(Scope(rounds.every, start), limit, cutoff, optional=False)
+            found = rounds.solve(Candidates(rounds.every, start), limit, cutoff, optional=False)
         else:
             found = self._by_bundles(limit, cutoff)
             found = found and self._by_axes(found, limit)
@@ -73,13 +73,13 @@ class Widening:
                 guide = guide.widened(rounds.space.nodes.domains, best.decision.assignments)
             self._guide = guide
         if self._guide and not rounds.beaten and not self._will_do(best, limit, BUDGETS.gain):
-            others.insert(0, Scope(self._guide.bundles, guide=self._guide))
-        for scope in others:
+            others.insert(0, Candidates(self._guide.bundles, guide=self._guide))
+        for among in others:
             cost = best.solution.cost if best else math.inf
             is_sound = cost < BUDGETS.unsound * rounds.proven(limit)
-            if rounds.beaten or (is_sound and not scope.guide and self._will_do(best, limit)):
+            if rounds.beaten or (is_sound and not among.guide and self._will_do(best, limit)):
                 break
-            best = _better(best, rounds.solve(scope, limit, cost, optional=is_sound))
+            best = _better(best, rounds.solve(among, limit, cost, optional=is_sound))
         if best is None and not rounds.beaten:
             best = self.leanest()
         return best if best and best.peak_bytes <= limit else None
@@ -92,7 +92,7 @@ class Widening:
             if not untried or rounds.beaten or self._will_do(best, limit):
                 break
             before = best.solution.cost
-            best = _better(best, rounds.solve(Scope(bundles, best), limit)) or best
+            best = _better(best, rounds.solve(Candidates(bundles, best), limit)) or best
             gained = best.solution.cost < before * (1 - BUDGETS.worthwhile)
             untried = (len(pairs) if gained else untried) - 1
         return best
@@ -109,15 +109,15 @@ class Widening:
     def _least_peak(self) -> Answer | None:
         rounds = self.rounds
         if len(self.axes) <= 2:
-            return rounds.least_peak(Scope(rounds.every))
+            return rounds.least_peak(Candidates(rounds.every))
         best = rounds.least_peak(self._halves()[-1])
         if best is None:
-            return None if rounds.timed_out else rounds.least_peak(Scope(rounds.every))
+            return None if rounds.timed_out else rounds.least_peak(Candidates(rounds.every))
         for bundles in self._pairs():
-            best = best if rounds.expired() else rounds.least_peak(Scope(bundles, best))
+            best = best if rounds.expired() else rounds.least_peak(Candidates(bundles, best))
         return best
 
-    def _halves(self) -> list[Scope]:
+    def _halves(self) -> list[Candidates]:
         """Neighbouring axes; but first those that the user's demands most often put together."""
         halves: list[Bundles] = [(self.axes[:n], self.axes[n:]) for n in range(1, len(self.axes))]
         fixed = Counter(axes for each in self.rounds.space.nodes.domains for axes in each.fixed)
@@ -126,7 +126,7 @@ class Widening:
                 rest = tuple(axis for axis in self.axes if axis not in axes)
                 halves.insert(0, next((each for each in halves if axes in each), (axes, rest)))
                 break
-        return [Scope(each) for each in dict.fromkeys(halves)]
+        return [Candidates(each) for each in dict.fromkeys(halves)]
 
     def _pairs(self) -> list[Bundles]:
         return list(itertools.combinations(self.rounds.every[::-1], 2))

@@ -4,12 +4,14 @@ A sharding's outline is the number of blocks into which some *counted* mesh axes
 and the number of terms that they leave to be summed. It says nothing of which of those axes is
 where, of their order, or of the other axes. Every route has an outline too, and each of its steps
 is priced here as the cheapest step of that outline, so no route is quicker.
+
+An axis is counted by a code, which is its size unless it must be told from another of that size.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,11 +27,18 @@ from planner.sharding.specs import Axes, Sizes, ways
 from planner.sharding.steps import SLICE, Mesh, Move
 
 Outline = tuple[int, ...]
-"""The blocks of each dimension, and then the terms."""
+"""The product of the codes on each dimension, and then of those in the sum."""
+Codes = Mapping[str, int]
+"""By counted axis, in the mesh's order."""
 _FREE = Move(SLICE, (), 1)
 
 
-class _Graph(NamedTuple):
+def outline_of(groups: Iterable[Axes], codes: Codes) -> Outline:
+    """Of the axes on some dimensions, or on some factors."""
+    return tuple([math.prod([codes.get(axis, 1) for axis in axes]) for axes in groups])
+
+
+class _OutlineGraph(NamedTuple):
     """The outlines of one rank. The steps that join the same two lie side by side."""
 
     numbers: dict[Outline, int]
@@ -43,10 +52,10 @@ class _Graph(NamedTuple):
 
 
 class OutlineRouter:
-    """Bounds the routes on a mesh of `sizes`, of whose axes some are `counted`."""
+    """Bounds the routes on a mesh of `sizes`, of whose axes some have `codes`."""
 
-    def __init__(self, sizes: Sizes, counted: Axes, prices: Prices) -> None:
-        self.sizes, self.counted, self.prices = sizes, counted, prices
+    def __init__(self, sizes: Sizes, codes: Codes, prices: Prices) -> None:
+        self.prices, self._mesh, self._codes = prices, tuple(sizes.items()), tuple(codes.items())
 
     def table(
         self,
@@ -62,7 +71,7 @@ class OutlineRouter:
         if kind.host or kind.size in kind.shape or not kind.shape:
             return np.zeros((len(sources), len(targets)))
         kept = [*(cut or [0]), -1]
-        graph = _graph(tuple(self.sizes.items()), self.counted, len(kept) - 1)
+        graph = _graph(self._mesh, self._codes, len(kept) - 1)
         starts, ends = (
             [graph.numbers[tuple(row)] for row in each[:, kept].tolist()]
             for each in (sources, targets)
@@ -79,7 +88,7 @@ class OutlineRouter:
         self, rank: int, size: int, dtype: Any, combined: bool, in_matmul: bool | None
     ) -> NDArray[np.float64]:
         """Between all outlines. If `in_matmul` is given, all that can be hidden is."""
-        graph, prices = _graph(tuple(self.sizes.items()), self.counted, rank), self.prices
+        graph, prices = _graph(self._mesh, self._codes, rank), self.prices
 
         def seconds(move: Move) -> float:
             if move == _FREE:
@@ -97,15 +106,16 @@ class OutlineRouter:
 
 
 @functools.lru_cache(maxsize=64)
-def _graph(mesh: Mesh, counted: Axes, rank: int) -> _Graph:
+def _graph(mesh: Mesh, codes: Mesh, rank: int) -> _OutlineGraph:
     """An axis's place is the number of a dimension, or `rank` in a sum, or else one more."""
-    sizes = dict(mesh)
+    sizes, counted = dict(mesh), tuple(dict(codes))
+    others = math.prod(size for axis, size in mesh if axis not in counted)
     outlines = {}
     for places in itertools.product(range(rank + 2), repeat=len(counted)):
-        blocks = [1] * (rank + 2)
-        for axis, place in zip(counted, places, strict=True):
-            blocks[place] *= sizes[axis]
-        outlines[places] = tuple(blocks[:-1])
+        products = [1] * (rank + 2)
+        for (_, code), place in zip(codes, places, strict=True):
+            products[place] *= code
+        outlines[places] = tuple(products[:-1])
     index = {each: number for number, each in enumerate(dict.fromkeys(outlines.values()))}
     moves: dict[Move, int] = {}
     steps = set()
@@ -114,12 +124,20 @@ def _graph(mesh: Mesh, counted: Axes, rank: int) -> _Graph:
             after = tuple(new if a in axes else at for a, at in zip(counted, places, strict=True))
             end = outlines[after]
             kind = _kind(old, new, rank)
-            blocks_then = math.prod((end if kind == ALL_GATHER else start)[:-1])
-            for move in _moves(mesh, counted, kind, axes, blocks_then):
+            sent = zip(counted, after if kind == ALL_GATHER else places, strict=True)
+            blocks = math.prod(sizes[axis] for axis, place in sent if place < rank)
+            for move in _moves(mesh, counted, kind, axes, blocks):
+                steps.add((index[start], index[end], moves.setdefault(move, len(moves))))
+        at = dict(zip(counted, places, strict=True))
+        blocks = math.prod(sizes[axis] for axis in counted if at[axis] < rank)
+        for a, b in itertools.combinations(counted, 2) if rank not in places else ():
+            if sizes[a] == sizes[b]:
+                end = outlines[tuple((at | {a: at[b], b: at[a]}).values())]
+                move = Move(PERMUTE, (a, b), blocks * others)
                 steps.add((index[start], index[end], moves.setdefault(move, len(moves))))
     starts, ends, move_of = np.array(sorted(steps)).T
     first = np.flatnonzero(np.diff(starts * len(index) + ends, prepend=-1))
-    return _Graph(index, list(moves), move_of, first, starts[first], ends[first])
+    return _OutlineGraph(index, list(moves), move_of, first, starts[first], ends[first])
 
 
 def _shifts(counted: Axes, places: tuple[int, ...], rank: int) -> Iterator[tuple[Axes, int, int]]:

@@ -13,7 +13,7 @@ from planner.searching import widening
 from planner.searching.deadline import Deadline
 from planner.searching.fit import MemoryFit
 from planner.searching.preparation import prepare
-from planner.searching.rounds import Scope
+from planner.searching.rounds import Candidates
 from planner.tuning import BUDGETS
 from tests.helpers import abstract_mesh, check, mesh_of, plain, shaped
 from tests.lowering.programs import random_program
@@ -31,7 +31,7 @@ def as_if_large(monkeypatch):
 def bound_and_best(request, share=None):
     """Under no limit, or under one that leaves a `share` of what the quickest plan could save."""
     fit, limit = MemoryFit(prepare(request), Deadline(math.inf), tight=True), 2**60
-    rounds, whole = fit.rounds, Scope(fit.rounds.every)
+    rounds, whole = fit.rounds, Candidates(fit.rounds.every)
     if share:
         least, most = fit.widening.leanest().peak_bytes, rounds.solve(whole, limit).peak_bytes
         limit = int(least + share * (most - least))

@@ -7,10 +7,10 @@ import pytest
 import planner
 from planner.graph.ir import Type
 from planner.sharding.candidates import PARTIAL, Domain, candidates
-from planner.sharding.outlines import OutlineRouter
+from planner.sharding.outlines import OutlineRouter, outline_of
 from planner.sharding.prices import Combining, Overlap, Prices
 from planner.sharding.routes import Column, Router
-from planner.sharding.specs import TensorSharding, ways
+from planner.sharding.specs import TensorSharding
 from planner.target.resolving import resolve
 
 CLUSTERS = {
@@ -26,8 +26,9 @@ def tables(hardware, counted, window, forbidden=()):
     prices = Prices(target.costs, forbidden, Combining(), overlap)
     every = candidates(Domain((*kind.shape, PARTIAL)), sizes, [(axis,) for axis in sizes])
     column = Column([TensorSharding(each[:2], each[2]) for each in every], sizes)
-    rows = [[ways(tuple(a for a in axes if a in counted), sizes) for axes in x] for x in every]
-    router, rows = OutlineRouter(sizes, tuple(counted), prices), np.array(rows)
+    codes = {axis: sizes[axis] * (3 if axis == "z" else 1) for axis in counted}
+    router = OutlineRouter(sizes, codes, prices)
+    rows = np.array([outline_of(each, codes) for each in every])
     real = Router(sizes, prices).table(kind, column, column, window=window)
     return router.table(kind, rows, rows, False, window, False), real
 
