@@ -126,6 +126,8 @@ TICK_TRAFFIC = 2, 14
 
 # The ILP
 
+ILP_EXCESS = 1.05
+"""The ILP's cost can be this many times the simulator's, so a bound must pass a time by as much."""
 SMALL_COPIES = 0.01
 """If all the values of one type come to less than this share of a device's even part of memory,
 whether to keep their copies is not worth a choice."""

@@ -48,6 +48,13 @@ def quick_compiles():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
+@pytest.fixture(autouse=True)
+def quick_unless_slow(request):
+    """Only the slow tests, and those on a GPU, pay for optimized machine code."""
+    if not request.node.get_closest_marker("slow") and os.environ["JAX_PLATFORMS"] == "cpu":
+        request.getfixturevalue("quick_compiles")
+
+
 @pytest.fixture
 def searches():
     """Its `call_count` is the number of plans that were searched for during a test."""

@@ -71,7 +71,7 @@ def search(  # type: ignore[misc]
         out, less a tenth if the devices are not attached.
       host_memory_limit: The most that the plan may offload from one device, likewise. By default
         half of that device's share of its host's memory, or what the runtime pins if that is less.
-      time_limit: Seconds after which the best plan so far is taken.
+      time_limit: Seconds after which the best plan so far is taken, once there is a sound one.
       solver: "highs", "pulp", or a PuLP solver object.
       disable: Names of optimizations not to use.
       cache_dir: A folder in which plans are kept, so that a restarted job skips the search.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 
-from planner import text
+from planner import text, tuning
 from planner.backend.optimization import PIPELINING
 from planner.errors import DoesNotFit, PlannerError
 from planner.frontend.options import Options
@@ -35,7 +35,7 @@ def check_arguments(
 
 
 def check_bounds(fit: MemoryFit, cutoff: float) -> None:
-    """Raises if every plan takes over `cutoff`.
+    """Raises if every plan takes well over `cutoff`.
 
     That is proven for this variant, less all that it recomputes. Another might gain without bound
     by a pipeline or by other microbatches, so where those are in play nothing is ruled out.
@@ -45,7 +45,7 @@ def check_bounds(fit: MemoryFit, cutoff: float) -> None:
         return
     pairs = zip(graph.ops, prepared.workload.least_seconds, strict=True)
     again = sum(x * graph.runs[op.scope] for op, x in pairs if op.phase is Phase.RECOMPUTE)
-    if fit.within(fit.limit, cutoff + again) is None and fit.rounds.beaten:
+    if fit.within(fit.limit, tuning.ILP_EXCESS * cutoff + again) is None and fit.rounds.beaten:
         raise Beaten(f"No plan takes less than {text.seconds(fit.rounds.beaten - again)}.")
 
 

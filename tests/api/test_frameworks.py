@@ -90,6 +90,7 @@ def test_nnx_parts_of_arguments_and_bare_variables_keep_their_identity():
     assert_same(count[...], jnp.ones(8))
 
 
+@pytest.mark.slow
 def test_nnx_cached_partial_and_a_config_that_cannot_be_hashed():
     @dataclasses.dataclass
     class Config:
@@ -134,6 +135,7 @@ def test_nnx_ahead_of_time():
     assert abstract.first.kernel.shape == (8, 16) and abstract.tied is abstract.middle
 
 
+@pytest.mark.slow
 def test_nnx_methods_and_nesting():
     class Counted(Net):
         @nnx_search(mesh=mesh_of(8))
@@ -148,6 +150,7 @@ def test_nnx_methods_and_nesting():
     assert_same(nnx_search(grads(Counted.loss), mesh_of(8))(Counted()), expected)
 
 
+@pytest.mark.slow
 def test_filter_search_as_a_decorator_ahead_of_time_and_nested():
     @planner.filter_search(profile=EAGER, donate="none")
     def apply(model, x, repeats):

@@ -21,6 +21,7 @@ def test_installed_backends_are_found():
     assert set(backends()) >= OURS
 
 
+@pytest.mark.slow
 def test_the_core_imports_no_backend_until_asked():
     code = "import sys, planner; planner.search, planner.Cluster; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()

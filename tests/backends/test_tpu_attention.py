@@ -26,6 +26,7 @@ INTERPRETED = PallasAttention(128, interpret=True)
 KERNELS = ["attention_forward", "attention_backward_query", "attention_backward_keys"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "window", "more"),
     [

@@ -195,6 +195,7 @@ def test_one_keys_rejected_draws_are_split_and_stay_the_same(sampler):
     assert plan.out_shardings.shard_shape((256,)) == (32,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [0, 1])
 @pytest.mark.parametrize("form", [sparse.BCOO, sparse.BCSR])
 def test_sparse_products_are_right_in_any_split(form, batch):

@@ -153,6 +153,7 @@ def assert_as_good_as_alpas(case, links, plan):
         assert links.objective(collectives) <= 1.01 * case.figure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "links"),
     [
@@ -240,6 +241,7 @@ def test_weight_init(tpu):
     assert_works(step, create, key, tpu=tpu)
 
 
+@pytest.mark.slow
 @ON
 def test_create_state(tpu):
     train, state, batch = models.mlp(8, 32, layers=4)

@@ -34,6 +34,7 @@ from tests.helpers import (
 search = functools.partial(planner.search, profile=EAGER)
 
 
+@pytest.mark.slow
 def test_activations_are_split_when_only_the_weights_would_fit_whole():
     """autoparallel#22."""
     config = llama.Config(layers=2, width=256, vocab=128 * 1024, batch=1, sequence=8192)
@@ -43,6 +44,7 @@ def test_activations_are_split_when_only_the_weights_would_fit_whole():
     assert step.plan(*case.args).peak_bytes <= 0.75 * logits
 
 
+@pytest.mark.slow
 def test_a_pin_that_does_not_fit_is_named_with_the_smallest_limit_that_works():
     """autoparallel#394, autoparallel#475: 280 divides by 8 but not by 64."""
     case = mlp.build(mlp.Config(width=280, batch=64, bias=True), abstract=True)

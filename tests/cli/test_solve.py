@@ -14,6 +14,7 @@ from tests.solver.problems import frustrated_problem
 from tests.solver.test_iopddl import TEXT, changed
 
 
+@pytest.mark.slow
 def test_prints_cost_bound_and_last_the_answer_without_jax(tmp_path):
     (path := tmp_path / "no-suffix").write_bytes(gzip.compress(TEXT.encode()))
     code = "import sys; from planner.cli import main; sys.exit(main() or 'jax' in sys.modules)"

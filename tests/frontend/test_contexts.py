@@ -29,6 +29,7 @@ def settings():
             jax.config.update(name, value)
 
 
+@pytest.mark.slow
 def test_any_sequence_of_settings_gives_what_the_function_gives(settings):
     choices = {
         "jax_random_seed_offset": (0, 7),
@@ -63,6 +64,7 @@ def test_the_mesh_that_is_set_makes_no_difference():
     assert step.plan(X) is inside
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clear", [lambda step: jax.clear_caches(), lambda s: s.clear_cache()])
 def test_clearing_forgets_the_trace_and_frees_the_plan(clear):
     factor = [1.0]

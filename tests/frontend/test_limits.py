@@ -86,6 +86,7 @@ MESSAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [8 * KERNEL, 100 * KERNEL])
 @pytest.mark.parametrize("message", MESSAGES)
 def test_a_refusal_tightens_the_search(message, limit):

@@ -29,6 +29,7 @@ def test_it_plans_for_all_devices_and_results_work_eagerly(profile):
         assert is_split(state["w"].sharding) and step.plan(state, X)._data.mesh_notes
 
 
+@pytest.mark.slow
 def test_decorating_touches_no_device():
     program = """
 import jax, planner

@@ -251,6 +251,7 @@ def test_an_unknown_name_lists_the_known_ones():
         Profile.load("H100_SXM")
 
 
+@pytest.mark.slow
 def test_names_are_found_by_the_first_call_of_a_process():
     code = "import planner; print(planner.Profile.load('tpu-v5e').memory_bytes)"
     assert int(subprocess.check_output([sys.executable, "-c", code])) == 16 * 2**30

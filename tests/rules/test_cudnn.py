@@ -70,6 +70,7 @@ def test_it_splits_by_batch_and_heads_and_costs_its_unmasked_scores(options, sco
     assert plan.peak_bytes < 16 * 2 * 1024 * 16 * 64 * 2 / 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_every_split_is_right(seed):
     q, k, v = (array(4, 16, n, 8, seed=n + s).astype(jnp.float16) for s, n in enumerate((8, 2, 2)))

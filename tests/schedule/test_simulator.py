@@ -35,6 +35,7 @@ def timeline_of(fn, *args, devices=1):
     return planner.search(fn, abstract_mesh(devices), profile=plain()).plan(*args)._data.timeline
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "cluster"),
     [

@@ -81,6 +81,7 @@ def test_a_model_with_no_checkpoint_fits_wherever_one_with_them_does(scanned):
     assert ours.peak_bytes <= limit and ours.seconds < 1.02 * theirs.seconds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scanned", [True, False])
 def test_layers_are_recomputed_a_few_at_a_time_as_the_limit_falls(scanned):
     limits = np.linspace(12, 5.5, 4) * GIB
@@ -166,6 +167,7 @@ class Offloading(CpuBackend):
         return [*super().optimizations(topology), Optimization("offload")]
 
 
+@pytest.mark.slow
 def test_the_optimizers_state_waits_on_the_host_if_nothing_else_fits(tmp_path, searches):
     def make(*shape, dtype=np.float32):
         return array(*shape, dtype=dtype) / 20

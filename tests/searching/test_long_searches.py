@@ -16,6 +16,7 @@ from planner import progress
 from tests.helpers import abstract_mesh, plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 4), (2, 2, 2)])
 def test_out_of_time_the_best_plan_so_far_comes_with_a_true_gap(shape):
     case = llama.build(llama.Config(layers=1, scan=False, checkpoint=False), abstract=True)

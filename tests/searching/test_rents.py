@@ -56,6 +56,7 @@ def test_state_on_the_host_passes_through_one_array_at_a_time():
     assert peak("device") - peak("pinned_host") == pytest.approx(moments, rel=0.25)
 
 
+@pytest.mark.slow
 def test_a_block_of_layers_is_recomputed_one_layer_at_a_time_if_need_be(tmp_path):
     def block(x, ws):
         for up, down in zip(*ws, strict=True):

@@ -40,6 +40,7 @@ def test_a_coarse_plan_compiles_as_predicted(monkeypatch):
     assert_compiled_as_predicted(plan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(4, 4, 4), (2, 2, 4, 4), (2, 2, 2, 2, 4)])
 @pytest.mark.parametrize("ticks", [1, 300])
 def test_out_of_time_little_more_is_built(shape, ticks, monkeypatch):

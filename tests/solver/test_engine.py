@@ -75,6 +75,7 @@ def test_a_solver_object_runs_the_ilps_and_is_left_as_it_was():
     assert solver.timeLimit is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "solver", ["highs", pytest.param(pulp.HiGHS(msg=False, gapRel=0), marks=pytest.mark.slow)]
 )
@@ -84,6 +85,7 @@ def test_the_child_process_gives_the_optimum_and_ends(children, solver):
     assert [child.poll() is not None for child in children] == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "message"),
     [

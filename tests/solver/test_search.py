@@ -80,6 +80,7 @@ def test_a_stalled_gap_ends_a_search_with_a_tolerance():
     assert solution.bound < 0.999 * solution.cost
 
 
+@pytest.mark.slow
 def test_the_answer_is_the_same_in_another_process():
     code = (
         "from planner.solver import solve; from tests.solver.problems import layered_problem;"

@@ -58,6 +58,7 @@ def test_any_plan_of_a_random_program_comes_back(seed, tmp_path):
     reloaded(plan, tmp_path / "plan.json", fn, mesh, *args, profile=plain())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"disable": ["deferred_reduction"], "memory_limit": "600kB"}]
 )

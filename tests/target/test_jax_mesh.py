@@ -239,6 +239,7 @@ def with_a_kernel():
     return jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False), mesh
 
 
+@pytest.mark.slow
 def test_a_plan_with_a_kernel_lowers_and_loads_in_another_process(tmp_path):
     plan = planner.search(*with_a_kernel()).plan(shaped(256, 128))
     assert "tpu_custom_call" in plan.lower().as_text()

@@ -174,6 +174,7 @@ def test_gradients_are_reduced_once_and_no_example_moves():
     assert {(each.kind, each.trips) for each in sent} == {("all_reduce", 1)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [8, 16, 32, 64])
 @pytest.mark.parametrize("mark", [Mark(1), Mark(2, 3), Mark(3)])
 def test_a_part_of_the_random_bits(bits, mark):

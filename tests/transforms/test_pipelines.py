@@ -57,10 +57,12 @@ def test_four_stages_hold_a_block_of_the_layers_each(count):
     }
 
 
+@pytest.mark.slow
 def test_within_the_users_own_accumulation():
     check_steps(training(MODELS["normalized"], parts=2), arguments(4), mesh_of(2), 3)
 
 
+@pytest.mark.slow
 def test_a_forward_pass_alone():
     fn, ((params, _), tokens) = loss_of(MODELS["auxiliary"]), arguments(6)
     step = planner.search(fn, mesh_of(3), profile=EAGER, constraints=[Pipeline("x")])
@@ -145,6 +147,7 @@ def test_random_layers_under_any_plan(seed):
         check_steps(fn, arguments(stages * 2 + extra), mesh_of(stages, 2), count)
 
 
+@pytest.mark.slow
 def test_only_what_was_predicted_is_sent():
     plan = check_steps(training(MODELS["rolling"]), arguments(4), mesh_of(2, 2), 3)
     found = plan.verify()

@@ -96,6 +96,7 @@ def test_what_is_offloaded_is_counted_on_the_host(scanned):
     assert "pinned_host" in lowered.as_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scanned", [True, False])
 @pytest.mark.parametrize("written", ["none", "full"])
 @pytest.mark.parametrize("kept", [0, 1])
@@ -181,6 +182,7 @@ def test_a_ranking_is_not_repeated_unless_the_user_repeats_it():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mapped", [False, True])
 def test_a_kernels_statistics_can_be_kept_although_the_checkpoint_dropped_them(mapped):
     mesh, attend = mesh_of(2), functools.partial(planner.attention, is_causal=True)
@@ -195,6 +197,7 @@ def test_a_kernels_statistics_can_be_kept_although_the_checkpoint_dropped_them(m
     assert flops_by_phase(under(fn, ARGS, 1, mesh=mesh))["recompute"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [0.5, 1])
 def test_a_kernel_is_kept_although_the_forward_pass_prepares_its_mask_outside_the_scan(kept):
     """As MaxText's splash attention does: its `shard_map` is cut in two, and not when run again."""
