@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from planner.analysis.liveness import Liveness
+from planner.analysis.liveness import Liveness, Storage
 from planner.analysis.padding import Padding
 from planner.analysis.program import Program
 from planner.analysis.slack import Slack, find_slack
 from planner.analysis.tasks import Task, find_tasks
 from planner.backend import optimization
-from planner.graph.ir import Graph, Type
+from planner.graph.ir import Graph, Op, OpKind, Type
 from planner.hardware.costs import CostModel
 from planner.rules.factors import Work
 from planner.target.resolving import Target
@@ -90,6 +90,22 @@ class Workload:
         held = (v for v, array in graph.constants.items() if any(getattr(array, "strides", [1])))
         kinds = {id(graph.constants[v]): graph.types[v] for v in held if graph.uses[v]}
         return sum(kind.nbytes for kind in kinds.values() if kind.shape)
+
+    @cached_property
+    def is_light(self) -> list[bool]:
+        """By operation: whether it is ready as soon as its operands are, and can wait as long as
+        its results, unless it has collectives inside."""
+        stored = {v for v, each in enumerate(self.liveness.storage) if each is not Storage.FUSED}
+        arrays = {value for value, kind in enumerate(self.graph.types) if kind.shape}
+
+        def is_light(op: Op, task: Task) -> bool:
+            if op.kind is not OpKind.PRIMITIVE or task.host_way:
+                return True
+            moves = task.rule.work in (Work.VIEW, Work.CHEAP)
+            is_free = stored.isdisjoint(op.results) or arrays.isdisjoint(op.operands + op.results)
+            return bool(op.results) and (moves or is_free)
+
+        return list(map(is_light, self.graph.ops, self.tasks))
 
     def pricing(self, value: int, users: Sequence[int]) -> TransferPricing:
         """For a reshard of `value` that serves these operations, and runs before the first."""

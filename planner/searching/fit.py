@@ -165,6 +165,10 @@ class MemoryFit:
         guide = other.widening.lead(other._solved[limit][0])
         return guide is not None and self.widening.follow(guide)
 
+    def price(self, limit: int) -> float:
+        """About the most seconds that each further byte would save, beyond a limit that it met."""
+        return self._solved[limit][0].solution.price
+
     def stand_alone(self) -> None:
         """A search that has followed another gets a bound, and from now on has all its rounds."""
         if self.widening.followed:

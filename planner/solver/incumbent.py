@@ -22,6 +22,8 @@ class Incumbent:
         self.cost = np.inf
         self.bound, self._ceiling = model.cost_range
         self._progress = progress
+        self.price = np.inf
+        """As a `Solution`'s."""
 
     def offer(self, choices: Ints | None) -> bool:
         """Returns whether the answer is valid and the best yet."""

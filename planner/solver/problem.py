@@ -60,6 +60,8 @@ class Solution:
     timed_out: bool = False
     work: float = 0.0
     """About the seconds that it took, by a count that is the same on every machine."""
+    price: float = math.inf
+    """About the most that each further byte of limit could save, if the dual has shown that."""
 
 
 class Infeasible(PlannerError):

@@ -25,10 +25,8 @@ from planner.solver.rounding import answers_near_prices, decode, greedy
 from planner.solver.tree import LEAF_COLUMNS, Tree
 from planner.solver.tying import Tying, tie
 
-_EXACT_WORK = 1.0 * SECOND
+_EXACT_WORK = 0.35 * SECOND
 """The tolerance only applies after this much work, so that easy problems are solved exactly."""
-_FINE = 0.35
-"""After this share of that work, the same share of the tolerance applies."""
 _EXACT_CELLS = 1_000_000
 """A model with this many table entries is never easy."""
 _PATIENCE, _PROGRESS = 4 * SECOND, 0.9
@@ -95,8 +93,7 @@ class AnytimeSearch:
     @property
     def tolerance(self) -> float:
         easy = self.clock.work < _EXACT_WORK and self.model.num_cells < _EXACT_CELLS
-        share = _FINE * (self.clock.work > _FINE * _EXACT_WORK) if easy else 1
-        return max(share * self._tolerance, EXACT)
+        return EXACT if easy else max(self._tolerance, EXACT)
 
     def run(self) -> None:
         with contextlib.suppress(_Done):
@@ -189,6 +186,7 @@ class AnytimeSearch:
             dual.cool(_SWEEPS // 2 if self._tolerance > _ROUGH else _SWEEPS)
             proof = dual.bound(3 if dual.blur < _TIGHT else 1)
             dual.rescale(proof.bound, self.best.cutoff)
+            self.best.price = float(dual.prices.sum()) if dual.blur < _SHARP else np.inf
             yield proof
             hopeless = proof.bound < self.best.cost * (1 - 10 * dual.blur) < np.inf
             if hopeless and dual.blur < _SHARP / 2:
