@@ -31,7 +31,7 @@ class Budgets:
     worthwhile: float = 0.005
     """After freeing a pair of axes has saved this share, all other pairs are tried again."""
     overtime: float = 30.0
-    """How long past the deadline a round may run while the search has no sound plan."""
+    """How long past its deadline a search may go on solving while it has no sound plan."""
     unsound: float = 2.5
     """On three or more axes, a plan that costs this many times the bound is not taken to be sound
     until each way to make two bundles has been tried."""

@@ -29,6 +29,9 @@ from planner.sharding.specs import Axes, FactorView, TensorSharding
 from planner.solver.problem import Costs
 from planner.tuning import BUDGETS
 
+_MOST_PLACEMENTS = 1000
+"""Of the counted axes on one array. The routes between all pairs of them are priced."""
+
 
 class Relaxation:
     """Of one search space on one mesh. Its `problem` has no limit yet."""
@@ -60,7 +63,9 @@ def _affordable(space: SearchSpace, router: Router) -> "_OutlineTables":
     # A factor that no size has keeps a fast axis from standing in for a slow one.
     mark = next(n for n in itertools.count(2) if math.gcd(n, math.prod(sizes.values())) == 1)
     codes = {axis: size * (mark if axis in axes[slow:] else 1) for axis, size in sizes.items()}
-    for count in range(len(axes), 0, -1):
+    places = 2 + max((len(domain.sizes) for domain in space.nodes.domains), default=0)
+    most = max(int(math.log(_MOST_PLACEMENTS, places)), 1)
+    for count in range(min(len(axes), most), 0, -1):
         tables = _OutlineTables(router, {a: codes[a] for a in sizes if a in axes[:count]})
         if space.table_entries(tables.count) <= BUDGETS.relaxed[count <= slow]:
             break

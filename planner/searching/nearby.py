@@ -7,6 +7,7 @@ none, needs no further search. It is looked for among that plan's own splits.
 from dataclasses import replace
 
 from planner.constraints.pins import find_demands
+from planner.errors import PlannerError
 from planner.formulation.guides import Guide
 from planner.formulation.space import SearchSpace
 from planner.frontend.request import PlanRequest
@@ -20,11 +21,16 @@ from planner.tuning import BUDGETS
 
 def nearby(request: PlanRequest, plan: PlanData, measure: Measure) -> PlanData | None:
     """`request` is that of `plan` with more demands on its shardings, and no others."""
-    if plan.gap is None or plan.timed_out:
-        return None
+    if plan.gap is None or plan.timed_out or plan.request.options.saved:
+        return None  # it may not be the best that a search would find here
+    if plan.variant.pipeline:
+        return None  # some demands rule a pipeline out
     workload = plan.schedule.workload
     pairs = dict(state_pairs(workload.graph, request.places, request.traced.places))
-    demands = find_demands(request, workload.program, pairs)
+    try:
+        demands = find_demands(request, workload.program, pairs)
+    except PlannerError:  # another variant may meet them
+        return None
     prepared = Prepared(request, plan.variant, workload, pairs, demands, False, 0.0)
     fit = MemoryFit(prepared, Deadline(request.options.time_limit))
     fit.rounds.optional = True
@@ -42,8 +48,8 @@ def nearby(request: PlanRequest, plan: PlanData, measure: Measure) -> PlanData |
 def _guide(space: SearchSpace, plan: PlanData) -> Guide:
     """Nodes whose splits are no longer allowed have all candidates, as do their neighbours."""
     domains, sizes = space.nodes.domains, plan.schedule.sizes
-    first_ops = dict(reversed([(node, op) for op, node in enumerate(space.nodes.of)]))
-    splits = {node: plan.schedule.computes[op].assignment for node, op in first_ops.items()}
+    computes = reversed(plan.schedule.computes.values())  # a node has its first one's factors
+    splits = {space.nodes.of[each.op]: each.assignment for each in computes}
     moved = {
         node
         for node, split in splits.items()

@@ -97,6 +97,9 @@ class Rounds:
     def _remaining(self) -> float:
         return max(self.deadline.left(), 0.01)
 
+    def _overtime(self) -> float:
+        return max(BUDGETS.overtime + min(self.deadline.left(), 0), 0)
+
     def expired(self) -> bool:
         self.timed_out = self.timed_out or self.deadline.left() <= 0
         return self.timed_out
@@ -153,7 +156,7 @@ class Rounds:
                 progress=self.progress,
                 rival=cutoff,
                 effort=math.inf if is_whole else BUDGETS.round_effort,
-                overtime=0 if optional or self.optional else BUDGETS.overtime,
+                overtime=0 if optional or self.optional else self._overtime(),
             )
         except Infeasible:
             return None

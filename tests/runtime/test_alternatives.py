@@ -11,7 +11,7 @@ import planner
 from benchmarks.models import llama
 from planner import BatchOn, DataParallel, Forbid, IgnoreAnnotations, Pin
 from planner.runtime import sources
-from tests.helpers import abstract_mesh, array, assert_same, mesh_of, shaped
+from tests.helpers import EAGER, abstract_mesh, array, assert_same, mesh_of, shaped
 from tests.report.steps import PROFILE, arguments, forward, planned, section, train
 
 
@@ -125,3 +125,14 @@ def test_only_a_costly_constraint_takes_a_whole_search(is_costly):
     assert searched.called == is_costly == (direct.seconds > 1.005 * plan.seconds)
     assert other.seconds == pytest.approx(direct.seconds, rel=0.005) and other.gap < 0.05
     assert is_costly or other.in_shardings[0]["params"]["final_norm"].spec == P("y")
+
+
+def test_a_program_that_starts_with_a_loop_gets_a_quick_answer_too():
+    def fn(weights, x):
+        return jax.lax.scan(lambda x, w: (x @ w, None), x, weights)[0]
+
+    args = array(3, 8, 8), array(64, 8)
+    plan = planner.search(fn, mesh_of(2, 2), profile=EAGER).plan(*args)
+    with mock.patch.object(sources, "searched") as searched:
+        other = plan.what_if(Pin("x", plan.in_shardings[1].spec))
+    assert not searched.called and other.seconds == pytest.approx(plan.seconds)
