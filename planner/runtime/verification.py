@@ -1,6 +1,7 @@
 """Sets a plan's predictions beside what the compiler made of it."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,7 +45,7 @@ def verify(plan: PlanData, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ver
         leaves = _arrays(plan.request, args, kwargs)
         same_results.check_arguments(executable, leaves)
     legs = executable.target.costs.legs
-    sent = tuple(leg for each in plan.collectives for leg in legs(each))
+    sent = tuple(leg for each in _as_counted(plan) for leg in legs(each))
     predicted = Figures(sent, plan.peak_bytes)
     searched = not plan.variant.as_jit
     try:
@@ -64,6 +65,16 @@ def verify(plan: PlanData, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ver
             executable, plan.boundary.paths[len(leaves) :], leaves
         )
     return Verification(predicted, compiled, tuple(surprises))
+
+
+def _as_counted(plan: PlanData) -> Iterator[Collective]:
+    """Its collectives, with one trip for a loop of unknown length, as a module's are counted."""
+    graph, guessed = plan.schedule.graph, [1]
+    for scope in graph.scopes[1:]:
+        is_known = scope.counted and not (scope.kind == "while" and plan.variant.trips)
+        guessed.append(guessed[scope.parent] * (1 if is_known else max(scope.trips, 1)))
+    for (event, _), each in zip(plan.timeline.sent(), plan.collectives, strict=True):
+        yield replace(each, trips=each.trips // guessed[graph.ops[event.instruction.op].scope])
 
 
 def _with_rings(plan: PlanData, figures: Figures) -> Figures:

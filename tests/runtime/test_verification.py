@@ -13,7 +13,7 @@ from planner.lowering.executable import Executable
 from planner_cpu import CpuBackend
 from planner_cuda import CudaBackend
 from planner_tpu import TpuBackend
-from tests.helpers import mesh_of
+from tests.helpers import EAGER, mesh_of
 
 MESH = mesh_of(8)
 RNG = np.random.default_rng(0)
@@ -136,3 +136,13 @@ def test_a_compilers_refusal_is_a_surprise(message, peak):
     assert not found.ok
     assert found.compiled.peak_bytes >= int(peak * 2**30)
     assert "The compiler refused the step" in str(found)
+
+
+@pytest.mark.parametrize("constraints", [[], [planner.Trips(7)]])
+def test_a_loop_that_may_stop_early_is_no_surprise(constraints):
+    def fn(x):
+        return lax.while_loop(lambda x: x[0, 0] < 1e6, lambda x: x + x.sum(axis=0), x)
+
+    rows = {"in_shardings": (P("x"),), "constraints": constraints, "profile": EAGER}
+    plan = planner.search(fn, MESH, **rows).plan(np.ones((512, 1024), np.float32))
+    assert max(each.trips for each in plan.collectives) >= 7 and plan.verify().ok

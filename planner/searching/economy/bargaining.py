@@ -197,7 +197,7 @@ def _squeezed(fit: MemoryFit, found: DraftPlan, limit: int) -> float:
         return 0.0
     if len(fit.rounds.axes) > 2:  # asking takes a whole search, and the bound is too loose to tell
         return 0.0
-    if found.seconds - fit.price(limit) * limit / 2 > least:
-        return 0.0
+    if found.seconds - fit.price(limit) * limit / 2 > least and not found.timeline.shortfall:
+        return 0.0  # the ILP has no use for more memory, and no transfer waits for it
     roomy = fit.within(limit * 3 // 2, least)
     return max(found.seconds - roomy.seconds, 0.0) if roomy else 0.0
