@@ -21,6 +21,7 @@ from planner.solver.search import AnytimeSearch
 _LEAST_SECONDS = 0.3
 """Even the shortest limit allows this long, which is often enough for a valid answer."""
 _SOUND = 4 / 3
+"""An answer that costs at most this many times the bound needs no overtime."""
 _POLISH_SECONDS = 0.3
 """Polishing may run this long past the deadline, so that a late answer is polished too."""
 

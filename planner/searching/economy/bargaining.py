@@ -195,7 +195,7 @@ def _squeezed(fit: MemoryFit, found: DraftPlan, limit: int) -> float:
     least = (1 - 3 * BUDGETS.gain) * found.seconds
     if found.peak_bytes < tuning.FULL * limit or fit.rounds.space.least_seconds > least:
         return 0.0
-    if len(fit.rounds.axes) > 2:  # asking takes a whole search, and the bound is too loose to tell
+    if len(fit.rounds.axes) > 2:  # asking takes a whole search of many rounds
         return 0.0
     if found.seconds - fit.price(limit) * limit / 2 > least and not found.timeline.shortfall:
         return 0.0  # the ILP has no use for more memory, and no transfer waits for it
