@@ -145,7 +145,8 @@ class _OutlineTables(Tables):
 
     def _held_bytes(self, kind: Type, column: Column, size: Size) -> NDArray[np.float64]:
         """What an operation holds while it runs is left out."""
-        return column.nbytes(kind) // self.others * (size if isinstance(size, int | float) else 0.0)
+        copies = size if isinstance(size, int | float) else 0.0
+        return np.asarray(column.nbytes(kind) // self.others * copies, np.float64)
 
     @cached_method
     def task(self, choices: _Outlines, task: Task, member: NodeMember) -> TaskCosts:
