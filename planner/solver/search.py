@@ -25,7 +25,7 @@ from planner.solver.rounding import answers_near_prices, decode, greedy
 from planner.solver.tree import LEAF_COLUMNS, Tree
 from planner.solver.tying import Tying, tie
 
-_EXACT_WORK = 0.35 * SECOND
+_EXACT_WORK = 0.25 * SECOND
 """The tolerance only applies after this much work, so that easy problems are solved exactly."""
 _EXACT_CELLS = 1_000_000
 """A model with this many table entries is never easy."""
@@ -45,8 +45,11 @@ _HOPELESS_TYING = 1.5
 """A tying whose bound is this many times the best cost ties nodes that must differ."""
 _SWEEPS, _ROUGH = 20, 0.01
 """Sweeps for each stage of cooling. Above this tolerance, half as many will do."""
-_WARM_SWEEPS, _GUESS = 8, 4
-"""Plain sweeps that size up a model. A poor first answer counts as this many times their bound."""
+_WARM_SWEEPS = 8
+"""Plain sweeps that size up a model."""
+_HOT_START, _COOL_START = (4, 1.0), (1.3, 0.064)
+"""The multiple of their bound that a poor first answer counts as, and the first blur. A search with
+a tolerance takes the second, and heats up again if memory turns out to cost much."""
 _REHEAT, _TIGHT = 0.1, 0.05
 """The blur at which untied layers can come to differ, and below which bounds earn more sweeps."""
 _SHARP, _SHARPEST = 0.01, 0.001
@@ -202,8 +205,9 @@ class AnytimeSearch:
         choices = decode(dual, proof)
         self.best.offer(choices[untie])
         self._check()
-        guess = min(dual.model.cost(choices), _GUESS * proof.bound)
-        dual.heat(min(guess if guess > 0 else np.inf, self.best.cutoff), 1.0)
+        multiple, blur = _COOL_START if self._tolerance else _HOT_START
+        guess = min(dual.model.cost(choices), multiple * proof.bound)
+        dual.heat(min(guess if guess > 0 else np.inf, self.best.cutoff), blur)
         dual.reset(proof.values, dual.prices)
         return proof
 
