@@ -91,6 +91,8 @@ HOST_SHARE = 0.5
 
 STACK_TRAFFIC = 3.0
 """A value that a scan keeps is read or written about this many times more for that."""
+UNFUSED_TRAFFIC = 2.0
+"""The same outside a scan, for a value that the forward pass would otherwise never write."""
 LINK_SHARE = 0.8
 """Offloading may take the host's link for this share of the forward pass's time."""
 LEAST_OFFLOADED = 2**20

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from planner import tuning
+from planner.analysis.liveness import Storage
 from planner.analysis.tasks import host_bandwidth
 from planner.graph.ir import EdgeKind, Graph
 from planner.searching.economy.footprint import Footprint
@@ -194,8 +195,9 @@ class Ledger:
 
     def _keep_costs(self, item: Item) -> tuple[float, float]:
         pair, nbytes = self.pairs[item[0]], self.pairs[item[0]].types[item[1]].nbytes
-        seconds = self._pass_seconds(item[0], nbytes) * tuning.STACK_TRAFFIC * pair.is_scanned
-        return seconds, self._bytes(item)
+        is_fused = self._workload.liveness.storage[pair.keepable[item[1]]] is Storage.FUSED
+        passes = tuning.STACK_TRAFFIC if pair.is_scanned else tuning.UNFUSED_TRAFFIC * is_fused
+        return self._pass_seconds(item[0], nbytes) * passes, self._bytes(item)
 
     def _run_seconds(self, index: int, recipe: Recipe) -> float:
         """What it takes in the leanest program, or in the forward pass if that does not run it."""
