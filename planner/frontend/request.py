@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from planner.frontend.constraints import Constraint
 from planner.frontend.options import Options
-from planner.frontend.signature import Place, Signature
+from planner.frontend.signature import HOST, Place, Signature
 from planner.frontend.tracing import Traced
 from planner.graph.build import build_graph
 from planner.graph.digest import graph_digest
@@ -53,6 +53,11 @@ class PlanRequest:
         positions = self.signature.positions
         count = len(positions) + len(self.signature.statics.positional)
         return tuple(n for n in positions if self.options.donated.has(n, count))
+
+    @property
+    def results_to_host(self) -> tuple[bool, ...]:
+        """By result: whether its given sharding puts it in the host's memory."""
+        return tuple(getattr(each, "memory_kind", None) == HOST for each in self.out_shardings)
 
     def constrained(self, constraints: Iterable[Constraint]) -> "PlanRequest":
         """With these constraints in place of its own."""

@@ -12,6 +12,7 @@ from planner.frontend.request import PlanRequest
 from planner.searching import plan_data
 from planner.searching.nearby import nearby
 from planner.searching.plan_data import Measure, PlanData
+from planner.searching.recent import forget_others
 from planner.searching.search import searched
 from planner.storage.cache import cached
 from planner.storage.documents import Document
@@ -25,6 +26,7 @@ def plan_for(request: PlanRequest, looser: PlanData | None = None) -> PlanData:
     `looser` is the plan for the same request with fewer demands on its shardings, if there is one.
     """
     group, found = ProcessGroup.of(request.target.mesh), functools.partial(_found, looser)
+    forget_others(request)
     with no_collection():
         if request.options.as_jit:  # every process works the same out
             return estimated(request)

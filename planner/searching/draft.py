@@ -1,7 +1,7 @@
 """A schedule that a search has found, and how it becomes a plan if it is kept."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jax.sharding import PartitionSpec
@@ -27,6 +27,8 @@ class DraftPlan:
     simulator: Simulator
     schedule: Schedule
     timeline: Timeline
+    objective: float
+    """The ILP's sum, which is usually a little above the simulator's `seconds`."""
     gap: float
     timed_out: bool
     lean: bool = False
@@ -73,7 +75,8 @@ class DraftPlan:
         )
         schedule = finish(self.schedule, request.target, guards, self.timeline)
         timeline, boundary = self.simulator.run(schedule, self.peak_bytes), self._boundary()
-        return PlanData.of(self.prepared, schedule, timeline, boundary, self.gap, self.timed_out)
+        plan = PlanData.of(self.prepared, schedule, timeline, boundary, self.gap, self.timed_out)
+        return replace(plan, objective=self.objective)
 
     def _boundary(self) -> Boundary:
         """A spec that the user gave stays as it was written, and state leaves as it came."""

@@ -20,11 +20,13 @@ from planner.searching.deadline import Deadline
 from planner.searching.draft import DraftPlan
 from planner.searching.plan_data import Measure
 from planner.searching.preparation import Prepared
+from planner.searching.recent import remembered
 from planner.searching.rents import with_rents
 from planner.searching.rounds import Answer, Candidates, Rounds
 from planner.searching.widening import Widening
 from planner.sharding.routes import Router
 from planner.sharding.specs import Axes
+from planner.solver import Solution
 from planner.tuning import BUDGETS
 
 
@@ -47,8 +49,7 @@ class MemoryFit:
         start, options, target = time.monotonic(), prepared.request.options, prepared.request.target
         self.prepared, self.request, self.limit = prepared, prepared.request, options.memory_limit
         if space is None or space.demands != prepared.demands:
-            limit = 0 if tight else self.limit
-            space = build_space(prepared.workload, prepared.demands, target.mesh.size, limit)
+            space = _space_of(prepared, 0 if tight else self.limit)
         tables = Tables(Router(target.sizes, prepared.prices))
         self.widening = Widening(Rounds(space, tables, deadline, options.solver, progress))
         self.simulator = Simulator(prepared.prices)
@@ -165,9 +166,9 @@ class MemoryFit:
         guide = other.widening.lead(other._solved[limit][0])
         return guide is not None and self.widening.follow(guide)
 
-    def price(self, limit: int) -> float:
-        """About the most seconds that each further byte would save, beyond a limit that it met."""
-        return self._solved[limit][0].solution.price
+    def solution(self, limit: int) -> Solution:
+        """The ILP's, for a limit that it has met."""
+        return self._solved[limit][0].solution
 
     def stand_alone(self) -> None:
         """A search that has followed another gets a bound, and from now on has all its rounds."""
@@ -214,7 +215,8 @@ class MemoryFit:
             self._timelines[answer, limit] = schedule, self.simulator.run(schedule, limit)
         schedule, timeline = self._timelines[answer, limit]
         gap, timed_out = self.rounds.gap(answer, timeline.seconds), self.rounds.timed_out
-        return DraftPlan(self.prepared, self.simulator, schedule, timeline, gap, timed_out)
+        cost = answer.solution.cost
+        return DraftPlan(self.prepared, self.simulator, schedule, timeline, cost, gap, timed_out)
 
     def _lower_goal(self, predicted: int, compiled: int, limit: int) -> int:
         """The peak to aim at next. It also makes the ILP count what it may have left out."""
@@ -231,3 +233,12 @@ class MemoryFit:
             self.widening = Widening(self.rounds)
             return int(limit * (1 - BUDGETS.step))
         return int(predicted * min(limit / compiled, 1 - BUDGETS.step))
+
+
+def _space_of(prepared: Prepared, limit: int) -> SearchSpace:
+    """A workload's latest space serves again while the demands stay the same."""
+    request, workload, demands = prepared.request, prepared.workload, prepared.demands
+    latest = remembered(request, (SearchSpace, workload, limit), list[SearchSpace])
+    if not latest or latest[0].demands != demands:
+        latest[:] = [build_space(workload, demands, request.target.mesh.size, limit)]
+    return latest[0]

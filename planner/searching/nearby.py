@@ -36,7 +36,7 @@ def nearby(request: PlanRequest, plan: PlanData, measure: Measure) -> PlanData |
     fit.rounds.optional = True
     if not fit.widening.follow(_guide(fit.rounds.space, plan)):
         return None
-    found = fit.within(fit.limit)
+    found = fit.within(fit.limit, (1 + BUDGETS.gain) * plan.objective)
     if found is None or found.seconds > (1 + BUDGETS.tolerance) * plan.seconds:
         return None
     if fit.needed(found, measure) > fit.limit:

@@ -42,6 +42,8 @@ class PlanData:
     notes: tuple[str, ...]
     mesh_notes: tuple[str, ...] = ()
     """How the mesh was chosen, if the planner chose it."""
+    objective: float = math.inf
+    """The ILP's sum for it, unless it was loaded."""
 
     @classmethod
     def of(

@@ -1,9 +1,11 @@
 """Runs the stages that come before any choice: transforms, analyses and constraints."""
 
+import itertools
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import jax
 
@@ -18,12 +20,13 @@ from planner.errors import PlannerError
 from planner.frontend import shardings
 from planner.frontend.constraints import Forbid
 from planner.frontend.request import PlanRequest
-from planner.frontend.signature import HOST, Abstract
+from planner.frontend.signature import Abstract
 from planner.frontend.state import state_pairs
 from planner.graph.ir import Graph, OpKind
 from planner.hardware.collectives import REDUCE_SCATTER
 from planner.hardware.costs import CostModel
 from planner.searching.notes import program_notes
+from planner.searching.recent import remembered
 from planner.sharding.prices import Combining, Overlap, Prices
 from planner.transforms.variant import Variant
 
@@ -66,8 +69,8 @@ class Prepared:
         graph = self.workload.graph
         kinds = (graph.edges[edge].type for edge in graph.results)
         return [
-            Abstract(kind.shape, kind.dtype, False, kind.host or _is_on_host(given))
-            for kind, given in zip(kinds, self.request.out_shardings, strict=True)
+            Abstract(kind.shape, kind.dtype, False, kind.host or is_hosted)
+            for kind, is_hosted in zip(kinds, self.request.results_to_host, strict=True)
         ]
 
 
@@ -88,24 +91,38 @@ def prices_of(request: PlanRequest, workload: Workload, costs: CostModel) -> Pri
     return Prices(costs, forbidden, combining, overlaps)
 
 
+class Analysed(NamedTuple):
+    """The fields of a `Prepared` that no demand on shardings changes."""
+
+    variant: Variant
+    workload: Workload
+    pairs: Mapping[int, int]
+    could_hoist: bool
+    seconds: float
+
+
 def prepare(
-    request: PlanRequest,
-    variant: Variant | None = None,
-    graph: Graph | None = None,
-    *,
-    may_hoist: bool = False,
+    request: PlanRequest, variant: Variant | None = None, *, may_hoist: bool = False
 ) -> Prepared:
-    """By default the quickest variant as the user wrote it. `graph` is its own, if that is at hand.
+    """By default the quickest variant as the user wrote it.
 
     With `may_hoist`, as by default, casts leave their loops unless memory is short.
     """
-    start, could_hoist, may_hoist = time.monotonic(), False, may_hoist or variant is None
-    chosen, target, limit = (
-        variant or Variant.quickest(request),
-        request.target,
-        request.options.memory_limit,
+    key = variant or Variant.quickest(request), may_hoist or variant is None
+    chosen, workload, pairs, could_hoist, seconds = remembered(
+        request, (Analysed, key), lambda: analyse(request, key[0], may_hoist=key[1])
     )
-    chosen = chosen._replace(hoisted=target.mesh.size > 1) if may_hoist else chosen
+    demands = find_demands(request, workload.program, pairs)
+    return Prepared(request, chosen, workload, pairs, demands, could_hoist, seconds)
+
+
+def analyse(
+    request: PlanRequest, variant: Variant, graph: Graph | None = None, *, may_hoist: bool = False
+) -> Analysed:
+    """As for `prepare`, but nothing is kept. `graph` is the variant's own, if that is at hand."""
+    start, could_hoist = time.monotonic(), False
+    target, limit = request.target, request.options.memory_limit
+    chosen = variant._replace(hoisted=target.mesh.size > 1) if may_hoist else variant
     graph = graph or chosen.rewritten(request)
     _check(graph, request)
     pairs = dict(state_pairs(graph, request.places, request.traced.places))
@@ -116,22 +133,13 @@ def prepare(
         if least > tuning.ROOM_TO_HOIST * limit:
             program, chosen = chosen._replace(hoisted=False).program(graph)
             liveness, could_hoist = _liveness(request, program), least < limit
-    demands, workload = (
-        find_demands(request, program, pairs),
-        Workload.of(program, liveness, target, _hosted(request, program.graph)),
-    )
-    seconds = time.monotonic() - start
-    return Prepared(request, chosen, workload, pairs, demands, could_hoist, seconds)
-
-
-def _is_on_host(given: object) -> bool:
-    return getattr(given, "memory_kind", None) == HOST
+    workload = Workload.of(program, liveness, target, _hosted(request, program.graph))
+    return Analysed(chosen, workload, pairs, could_hoist, time.monotonic() - start)
 
 
 def _hosted(request: PlanRequest, graph: Graph) -> frozenset[int]:
     """The edges of the results that go to the host's memory."""
-    results = zip(graph.results, request.out_shardings, strict=True)
-    return frozenset(edge for edge, given in results if _is_on_host(given))
+    return frozenset(itertools.compress(graph.results, request.results_to_host))
 
 
 def _liveness(request: PlanRequest, program: Program) -> Liveness:

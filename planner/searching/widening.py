@@ -48,7 +48,7 @@ class Widening:
         rounds.bounds.setdefault(limit, 0.0)
         rounds.beaten = 0.0
         if guide and (found := rounds.solve(Candidates(guide.bundles, guide=guide), limit)):
-            return found
+            return found if found.solution.cost <= cutoff else None
         if guide and rounds.optional:
             return None
         if len(self.axes) <= 2:

@@ -102,9 +102,8 @@ def solve(
     choices = polish(whole, reduction.expand(polish(best.model, best.choices, finish)), finish)
     cost, peak = evaluate(problem, answer := tuple(choices.tolist()))
     bound = cost if best.gap <= EXACT else min(best.bound, cost)
-    return Solution(
-        answer, cost, peak, bound, timed_out or finish.left <= 0, clock.work / SECOND, best.price
-    )
+    timed_out, work = timed_out or finish.left <= 0, clock.work / SECOND
+    return Solution(answer, cost, peak, bound, timed_out, work, best.price, best.unlimited)
 
 
 def _valid(model: Model, start: Sequence[int] | None) -> Ints | None:

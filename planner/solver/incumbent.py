@@ -22,7 +22,7 @@ class Incumbent:
         self.cost = np.inf
         self.bound, self._ceiling = model.cost_range
         self._progress = progress
-        self.price = np.inf
+        self.price, self.unlimited = np.inf, 0.0
         """As a `Solution`'s."""
 
     def offer(self, choices: Ints | None) -> bool:

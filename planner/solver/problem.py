@@ -62,6 +62,8 @@ class Solution:
     """About the seconds that it took, by a count that is the same on every machine."""
     price: float = math.inf
     """About the most that each further byte of limit could save, if the dual has shown that."""
+    unlimited: float = 0.0
+    """About the least that an answer could cost under any higher limit."""
 
 
 class Infeasible(PlannerError):

@@ -171,6 +171,8 @@ class AnytimeSearch:
             ceiling = 1.001 * tying.model.cost_range[1]
             if proof.bound > min(ceiling, _HOPELESS_TYING * self.best.cutoff):
                 return None
+            if proof.bound > self._rival * (1 + self._tolerance):
+                break  # The whole model's bound is likely to pass it too.
             if tied.blur < _SHARP:
                 self._round(tied, proof, tying.node)
                 if tied.blur < _SHARP / 2 and self._near(proof.bound):
@@ -202,7 +204,7 @@ class AnytimeSearch:
     def _warm_up(self, dual: Dual, untie: Ints) -> Proof:
         """Tries plain TRW-S without prices, which solves easy models and sizes up the rest."""
         proof = dual.bound(_WARM_SWEEPS)
-        choices = decode(dual, proof)
+        choices, self.best.unlimited = decode(dual, proof), proof.bound
         self.best.offer(choices[untie])
         self._check()
         multiple, blur = _COOL_START if self._tolerance else _HOT_START

@@ -121,7 +121,7 @@ class Bargain:
             if not follows and hope >= (1 - worth) * found.seconds:
                 break
             second.rounds.optional = True
-            draft = second.within(limit, found.seconds)
+            draft = second.within(limit, max(found.seconds, found.objective))
             second.rounds.optional = False
             gain = worth if follows else BUDGETS.tolerance  # its bound is still to be paid for
             if draft is not None and draft.seconds < (1 - gain) * found.seconds:
@@ -197,7 +197,9 @@ def _squeezed(fit: MemoryFit, found: DraftPlan, limit: int) -> float:
         return 0.0
     if len(fit.rounds.axes) > 2:  # asking takes a whole search of many rounds
         return 0.0
-    if found.seconds - fit.price(limit) * limit / 2 > least and not found.timeline.shortfall:
+    if (solution := fit.solution(limit)).unlimited > least:
+        return 0.0
+    if found.seconds - solution.price * limit / 2 > least and not found.timeline.shortfall:
         return 0.0  # the ILP has no use for more memory, and no transfer waits for it
     roomy = fit.within(limit * 3 // 2, least)
     return max(found.seconds - roomy.seconds, 0.0) if roomy else 0.0

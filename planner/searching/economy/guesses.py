@@ -8,20 +8,23 @@ from typing import NamedTuple
 from planner import tuning
 from planner.analysis.roles import Role, Roles
 from planner.analysis.tasks import host_bandwidth
+from planner.analysis.workload import Workload
 from planner.backend.optimization import RECOMPUTATION
 from planner.frontend.constraints import Pipeline
-from planner.graph.ir import Phase
+from planner.graph.ir import Graph, Phase
 from planner.searching.economy.footprint import Footprint, gathered_bytes
 from planner.searching.economy.ledger import Ledger, Policy
 from planner.searching.economy.parts import Cuts, Parts
 from planner.searching.economy.staged import StagedLedger
 from planner.searching.pipelining import wishes
 from planner.searching.pipelining.outlook import Outlook
-from planner.searching.preparation import Prepared, prepare
+from planner.searching.preparation import Prepared, analyse
+from planner.searching.recent import remembered
 from planner.transforms.parking import can_park
 from planner.transforms.pipelines.layers import Obstacle
 from planner.transforms.pipelines.ticks import Staging
 from planner.transforms.residuals.halving import Halving
+from planner.transforms.residuals.keeping import Keeping
 from planner.transforms.variant import Variant
 from planner.tuning import BUDGETS
 
@@ -149,8 +152,18 @@ class Economy:
     def _with_cuts(self, cuts: Cuts, goal: float, host: float) -> list[Guess]:
         found = list(self._within(cuts, goal, host))
         if not found or min(found, key=_seconds).is_bound:
-            found += [x for more in self._with_loss(cuts) for x in self._within(more, goal, host)]
+            losses = [more for more in self._with_loss(cuts) if self._may_pay(more, goal)]
+            found += [x for more in losses for x in self._within(more, goal, host)]
         return found
+
+    def _may_pay(self, cuts: Cuts, goal: float) -> bool:
+        """Whether the last cut would save more than it sends, if it freed all that it works on."""
+        ledger = self._ledger(cuts[:-1])
+        if not ledger or not (tight := ledger.best(goal)):
+            return True
+        roomy = ledger.best(goal + self.parts.held_bytes(cuts) / self.devices) or tight
+        more, less = (self.parts.sending(each, roomy.seconds) for each in (cuts, cuts[:-1]))
+        return tight.seconds - roomy.seconds > more - less
 
     def _with_loss(self, cuts: Cuts) -> list[Cuts]:
         found = self.parts.with_loss(cuts, _NEGLIGIBLE * self.footprint.held[0])
@@ -191,7 +204,10 @@ class Economy:
         return Guess(variant, footprint.seconds + sending, footprint.peak, sending=sending)
 
     def _footprint(self, variant: Variant) -> Footprint:
-        return Footprint.of(prepare(self.request, variant).workload, self.devices)
+        def make() -> Footprint:
+            return Footprint.of(analyse(self.request, variant).workload, self.devices)
+
+        return remembered(self.request, (Footprint, variant), make)
 
     def _new_ledger(
         self, cuts: Cuts, halving: Halving | None = None
@@ -199,10 +215,13 @@ class Economy:
         variant, request = self.plain._replace(cuts=cuts, halving=halving), self.request
         if RECOMPUTATION not in self.target.optimizations or not (pairs := variant.pairs(request)):
             return None
-        ledger = Ledger(
-            variant.cutter(request).graph,
-            pairs,
-            lambda keeping, graph: prepare(request, variant._replace(keeping=keeping), graph),
+
+        def analysed(keeping: Keeping, graph: Graph) -> Workload:
+            return analyse(request, variant._replace(keeping=keeping), graph).workload
+
+        graph = variant.cutter(request).graph
+        ledger = remembered(
+            request, (Ledger, variant), lambda: Ledger(graph, pairs, self.target, analysed)
         )
         if (staged := self.variant(cuts)).pipeline is None:
             return ledger
@@ -219,10 +238,10 @@ class Economy:
 
     def _batches(self, goal: float, to_beat: float) -> list[Cuts]:
         """The likeliest counts of microbatches, by scaling the whole batch's activations."""
-        if not self.is_open or (batch := self.parts.batch) is None:
-            return []
         if self.staging and to_beat < math.inf:
             return []  # each part would have a bubble of its own
+        if not self.is_open or (batch := self.parts.batch) is None:
+            return []
         counts, weights = self.parts.counts(batch), self.parts.summed((batch,))
         ledger, own = self._ledger(()), self.as_written(())
         lean, rich = (ledger.leanest(), ledger.best(math.inf) or own) if ledger else (own, own)

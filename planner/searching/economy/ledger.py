@@ -15,10 +15,11 @@ import numpy as np
 from planner import tuning
 from planner.analysis.liveness import Storage
 from planner.analysis.tasks import host_bandwidth
+from planner.analysis.workload import Workload
 from planner.graph.ir import EdgeKind, Graph
 from planner.searching.economy.footprint import Footprint
 from planner.searching.economy.minimum_cut import CutNetwork, Item
-from planner.searching.preparation import Prepared
+from planner.target.resolving import Target
 from planner.transforms.residuals.halving import Halving, can_halve
 from planner.transforms.residuals.keeping import Keeping, with_keeping
 from planner.transforms.residuals.pair import PassPair, Recipe
@@ -55,9 +56,13 @@ class Ledger:
     """Its figures are those of the leanest choice, which is really built, and the differences."""
 
     def __init__(
-        self, graph: Graph, pairs: list[PassPair], prepared: Callable[[Keeping, Graph], Prepared]
+        self,
+        graph: Graph,
+        pairs: list[PassPair],
+        target: Target,
+        analysed: Callable[[Keeping, Graph], Workload],
     ) -> None:
-        """`prepared` prepares the graph that a choice gives."""
+        """`analysed` analyses the graph that a choice gives."""
         self.graph, self.cuts = graph, find_cuts(graph, pairs)
         self._cuts = [own_cuts(graph, pair, self.cuts) for pair in pairs]
         self.pairs = list(map(segmented, pairs, self._cuts))
@@ -70,9 +75,8 @@ class Ledger:
             1
         )
         lean, self._ran = with_keeping(graph, pairs, keeping := self._keeping(least))
-        self.lean = prepared(keeping, lean)
-        self.target = self.lean.request.target
-        self.devices, self._workload = self.target.mesh.size, self.lean.workload
+        self.target, self.devices = target, target.mesh.size
+        self._workload = analysed(keeping, lean)
         self.footprint = Footprint.of(self._workload, self.devices)
         moved = self.target.costs.compute_seconds(np.zeros(1), np.array([2.0**30]), "default")
         self._byte_seconds = float(moved[0]) / 2**30 / self.devices

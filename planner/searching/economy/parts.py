@@ -16,6 +16,7 @@ from planner.frontend.request import PlanRequest
 from planner.graph.names import Names
 from planner.hardware.collectives import ALL_GATHER
 from planner.transforms.microbatches.cuts import Cutter, TimeCut
+from planner.transforms.microbatches.region import PartsLoop
 from planner.transforms.variant import Variant
 
 Cuts = tuple[TimeCut, ...]
@@ -74,9 +75,11 @@ class Parts:
 
     def summed(self, cuts: Cuts) -> int:
         """The elements that the last cut's loop adds up: about as many as the weights it reads."""
-        found = self._cutter(cuts[:-1]).loop(cuts[-1])
-        assert found is not None
-        return found[1].summed
+        return self._loop(cuts).summed
+
+    def held_bytes(self, cuts: Cuts) -> int:
+        """Of all that the last cut's loop makes in parts, on all devices."""
+        return self._loop(cuts).made_bytes
 
     def sending(self, cuts: Cuts, seconds: float) -> float:
         """What the loops add to the communication of a step that computes for `seconds`."""
@@ -112,6 +115,11 @@ class Parts:
         """Whether the devices could each take whole examples of the batch, but not of a part."""
         length = 0 if cut.is_loss else self._cutter(()).length(cut)
         return length % self.devices == 0 and length // cut.count % self.devices != 0
+
+    def _loop(self, cuts: Cuts) -> PartsLoop:
+        found = self._cutter(cuts[:-1]).loop(cuts[-1])
+        assert found is not None
+        return found[1]
 
     def _cutter(self, cuts: Cuts) -> Cutter:
         return self.plain._replace(cuts=cuts).cutter(self.request)
