@@ -15,7 +15,7 @@ from pydantic import ByteSize, Field
 
 from planner import files
 from planner.errors import PlannerError
-from planner.frontend.constraints import Constraint, IgnoreAnnotations, Pipeline
+from planner.frontend.constraints import Constraint, IgnoreAnnotations, Microbatches, Pipeline
 from planner.hardware import fields
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -72,6 +72,12 @@ class Options:
     def pipeline(self) -> Pipeline | None:
         """The last such constraint, which wins over any before it."""
         return next((x for x in reversed(self.constraints) if isinstance(x, Pipeline)), None)
+
+    @property
+    def microbatches(self) -> int | None:
+        """The count of the last such constraint."""
+        counts = (x.count for x in reversed(self.constraints) if isinstance(x, Microbatches))
+        return next(counts, None)
 
     def within(self, limit: int) -> "Options":
         """With this memory limit, if it is the lower one."""

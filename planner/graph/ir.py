@@ -159,13 +159,19 @@ class Scope(NamedTuple):
     edges: tuple[int, ...]
     """Its region's edges."""
     counted: bool = True
-    """Whether `trips` is known."""
+    """Whether the program itself fixes how many trips it makes."""
     parts: bool = False
     """Whether the planner made it, to run on microbatches or on chunks of a loss."""
     axis: str = ""
     """For a pipeline's loop of ticks: the mesh axis that its stages lie along."""
     busy: float = 1.0
     """The share of such a loop's work that is of use. The rest is its bubble."""
+    stated: bool = False
+    """Whether `trips` is the user's figure."""
+
+    @property
+    def is_known(self) -> bool:
+        return self.counted or self.stated
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ One that counts from one constant to another has an exact count. One that may st
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -27,20 +28,18 @@ the index of each operation whose body holds the loop, outermost first, and its 
 
 def count_trips(graph: Graph, *, guess: bool) -> Graph:
     """`graph` with each loop's count. Without `guess`, one that is not exact is one trip."""
-    counts = {}
+    counts = dict[int, dict[str, Any]]()
     for op in loops(graph):
         edges = graph.scopes[op.detail[0]].edges
         (control,) = (edge for edge in edges if graph.edges[edge].kind is EdgeKind.CONTROL)
         trips = _trips(graph, _maker(graph, graph.sunk(control)), negated=False)
         if trips is not None:
-            counts[op.detail[0]] = trips, True
+            counts[op.detail[0]] = {"trips": trips, "counted": True}
         else:
             bound = _bound(graph, graph.sunk(control), negated=False)
-            counts[op.detail[0]] = (
-                (tuning.MANY_TRIPS if bound is None else bound) if guess else 1,
-                False,
-            )
-    return with_trips(graph, counts)
+            trips = (tuning.MANY_TRIPS if bound is None else bound) if guess else 1
+            counts[op.detail[0]] = {"trips": trips, "counted": False}
+    return _with_fields(graph, counts)
 
 
 def loops(graph: Graph) -> list[Op]:
@@ -49,12 +48,12 @@ def loops(graph: Graph) -> list[Op]:
     return [op for op in regions if graph.scopes[op.detail[0]].kind == "while"]
 
 
-def with_trips(graph: Graph, counts: Mapping[int, tuple[int, bool]]) -> Graph:
-    """`graph` with the `trips` and `counted` that `counts` has for some loops."""
+def _with_fields(graph: Graph, counts: Mapping[int, Mapping[str, Any]]) -> Graph:
+    """`graph` with these fields in the scopes of some loops."""
     scopes = list(graph.scopes)
-    for test, (trips, counted) in counts.items():
+    for test, fields in counts.items():
         for number in (test, test + 1):
-            scopes[number] = scopes[number]._replace(trips=trips, counted=counted)
+            scopes[number] = scopes[number]._replace(**fields)
     return replace(graph, scopes=tuple(scopes)) if counts else graph
 
 
@@ -70,8 +69,8 @@ def with_stated_trips(graph: Graph, rows: StatedTrips) -> Graph:
             for index, op in enumerate(graph.ops)
         )
         graph = replace(graph, ops=tuple(ops))
-    counts = {row[0]: (row[1], True) for row in rows if len(row) == 2 and row[0] in own}
-    return with_trips(graph, counts)
+    stated = (row for row in rows if len(row) == 2 and row[0] in own)
+    return _with_fields(graph, {test: {"trips": n, "stated": True} for test, n in stated})
 
 
 def _bound(graph: Graph, test: int, *, negated: bool, depth: int = 0) -> int | None:

@@ -36,7 +36,7 @@ def doubts(graph: Graph, rules: tuple[OpShardingRule, ...]) -> Iterator[tuple[st
     for op, rule in zip(graph.ops, rules, strict=True):
         if rule.doubt:
             yield _name(op), op.source(), rule.doubt
-        elif op.kind is OpKind.REGION and not graph.scopes[op.detail[0]].counted:
+        elif op.kind is OpKind.REGION and not graph.scopes[op.detail[0]].is_known:
             trips = graph.scopes[op.detail[0]].trips
             reason = f"is counted as {trips} trip{'s' * (trips != 1)}, but when it stops is unknown"
             yield LOOP, op.source(), f"{reason}. Give its count with planner.Trips"

@@ -71,8 +71,7 @@ def _as_counted(plan: PlanData) -> Iterator[Collective]:
     """Its collectives, with one trip for a loop of unknown length, as a module's are counted."""
     graph, guessed = plan.schedule.graph, [1]
     for scope in graph.scopes[1:]:
-        is_known = scope.counted and not (scope.kind == "while" and plan.variant.trips)
-        guessed.append(guessed[scope.parent] * (1 if is_known else max(scope.trips, 1)))
+        guessed.append(guessed[scope.parent] * (1 if scope.counted else max(scope.trips, 1)))
     for (event, _), each in zip(plan.timeline.sent(), plan.collectives, strict=True):
         yield replace(each, trips=each.trips // guessed[graph.ops[event.instruction.op].scope])
 

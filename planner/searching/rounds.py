@@ -172,7 +172,6 @@ class Rounds:
 
     def relax(self, limit: int, scale: float, cutoff: float = math.inf) -> Guide | None:
         """Bounds all candidates by a relaxed problem, whose best cost is about `scale`."""
-        cutoff *= tuning.ILP_EXCESS
         if (found := self._sketched(limit, scale, cutoff, decoded=True)) is None:
             return None
         relaxation, (bound, answers, _) = found

@@ -290,11 +290,10 @@ def _check_demands(prepared: Prepared, plan: PlanData, name: str) -> None:
             raise PlannerError(
                 f"{name} uses {both[0]}, against {each!r}. Drop that, or search again."
             )
-    counts = [each for each in options.constraints if isinstance(each, Microbatches)]
-    if counts and counts[-1].count != plan.variant.microbatches:
+    if (count := options.microbatches) and count != plan.variant.microbatches:
         raise PlannerError(
-            f"{name} runs its batch in {plan.variant.microbatches} parts, against {counts[-1]!r}. "
-            "Drop that, or search again."
+            f"{name} runs its batch in {plan.variant.microbatches} parts, against "
+            f"{Microbatches(count)!r}. Drop that, or search again."
         )
     axis, count = plan.variant.pipeline and plan.variant.pipeline.axis, plan.variant.microbatches
     wish = options.pipeline

@@ -146,3 +146,17 @@ def test_a_loop_that_may_stop_early_is_no_surprise(constraints):
     rows = {"in_shardings": (P("x"),), "constraints": constraints, "profile": EAGER}
     plan = planner.search(fn, MESH, **rows).plan(np.ones((512, 1024), np.float32))
     assert max(each.trips for each in plan.collectives) >= 7 and plan.verify().ok
+
+
+def test_a_stated_count_leaves_another_loop_s_own_count_in_the_comparison():
+    def grow(x):
+        return lax.with_sharding_constraint(x + x.sum(axis=0), P("x"))
+
+    def fn(x):
+        with jax.named_scope("open"):
+            x = lax.while_loop(lambda x: x[0, 0] < 1e6, grow, x)
+        return lax.while_loop(lambda c: c[0] < 5, lambda c: (c[0] + 1, grow(c[1])), (0, x))[1]
+
+    rows = {"in_shardings": (P("x"),), "constraints": [planner.Trips(7, "*open*")]}
+    plan = planner.search(fn, MESH, **rows, profile=EAGER).plan(np.ones((512, 1024), np.float32))
+    assert {5, 7} <= {each.trips for each in plan.collectives} and plan.verify().ok

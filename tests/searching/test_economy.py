@@ -13,11 +13,14 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import planner
+from benchmarks.models import llama
 from planner import Cluster, DoesNotFit, Microbatches, PlannerError
 from planner.backend import Optimization
+from planner.searching.economy.guesses import Economy
+from planner.searching.preparation import prepare
 from planner_cpu import CpuBackend
 from tests.helpers import AS_WRITTEN, SLOW_CPU, array, assert_same, mesh_of, shaped
-from tests.transforms.running import flops_by_phase
+from tests.transforms.running import flops_by_phase, request_of
 
 ADAM, GIB = optax.adam(1e-3), 2**30
 HOST = Cluster("h100-sxm").with_mesh(x=8)
@@ -214,3 +217,14 @@ def test_smaller_parts_are_tried_if_larger_ones_are_much_slower_than_was_guessed
         for limit in ("6GiB", "4GiB")
     )
     assert roomy.seconds < 1.02 * tight.seconds
+
+
+@pytest.mark.parametrize("share", [0.9, 0.7])
+def test_a_guess_counts_the_writing_of_what_would_have_been_fused(share):
+    sizes = {"layers": 2, "vocab": 1024}
+    case = llama.build(dataclasses.replace(llama.LLAMA_8B, **sizes), abstract=True)
+    cluster = Cluster("h100-sxm", num_hosts=8).with_mesh(x=64)
+    economy = Economy(prepare(request_of(case.step, case.args, cluster, profile=None)))
+    policy = economy._ledger(()).best(share * economy.footprint.peak)
+    built = economy._footprint(economy.plain._replace(keeping=policy.keeping))
+    assert policy.seconds == pytest.approx(built.seconds, rel=0.02)

@@ -7,6 +7,7 @@ import pytest
 
 import planner
 from tests.helpers import assert_same
+from tests.storage.released import choices
 from tests.storage.released.programs import ARGS, FOLDER, PROGRAMS, facts, mesh
 from tests.storage.steps import no_solve
 
@@ -26,3 +27,17 @@ def test_it_opens_whole_and_can_be_saved_again(name, tmp_path):
         expected = jax.jit(fn)(*ARGS)
     assert_same(step(*ARGS), expected)
     assert "Plan for" in str(step.plan(*ARGS)) and step.plan(*ARGS).explain()
+
+
+@pytest.mark.skipif(
+    not choices.FOLDER.exists(), reason=f"No release saved plans with jax {jax.__version__}."
+)
+@pytest.mark.parametrize("name", choices.FIELDS)
+def test_a_plan_that_rewrites_its_program_opens_whole(name, quick_compiles):
+    said = json.loads((choices.FOLDER / "facts.json").read_text())[name]
+    file, args = choices.FOLDER / f"{name}.json", choices.arguments()
+    assert set(choices.FIELDS[name]) <= set(json.loads(file.read_text())["program"])
+    with no_solve():
+        step = planner.load(file, choices.step, mesh())
+        assert choices.facts(step.plan(*args)) == said
+    assert_same(step(*args), jax.jit(choices.step)(*choices.arguments()), 2e-3)

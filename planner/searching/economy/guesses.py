@@ -62,7 +62,7 @@ class Economy:
         self.footprint = Footprint.of(written.workload, self.devices)
         self.roles = Roles(written.workload.program, written.pairs)
         self.parts = Parts(self.request, self.plain, self.roles)
-        count, wish = wishes.stated_count(self.request), wishes.wish_of(self.request)
+        count, wish = self.request.options.microbatches, wishes.wish_of(self.request)
         self.other_stagings: Iterator[Staging] = iter(())
         """Those with other counts that would also meet the user's wish."""
         self.staging = staging or (self._wished(wish) if wish else None)

@@ -53,7 +53,7 @@ class Rival:
             measure,
         )
         is_allowed = (
-            PIPELINING in request.target.optimizations and wishes.stated_count(request) != 1
+            PIPELINING in request.target.optimizations and request.options.microbatches != 1
         )
         self._is_settled = not is_allowed
         self._best: _Found | None = None

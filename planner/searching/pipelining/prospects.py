@@ -41,7 +41,7 @@ def prospects(baseline: Baseline, request: PlanRequest, wanted: float) -> list[P
         return []
     outlook = Outlook(baseline.schedule.workload, baseline.variant.microbatches)
     for each, axis, spared in _places(request, baseline.target, waits):
-        work, stated = seconds - spared, wishes.stated_count(request)
+        work, stated = seconds - spared, request.options.microbatches
         counts = [stated] if stated else outlook.counts(each, axis, work)
         has_room = outlook.replica_bytes(each, axis) < request.options.memory_limit / 2
         if counts and has_room and each.mesh.shape[axis] <= (outlook.layers or math.inf):

@@ -20,7 +20,7 @@ def wish_of(request: PlanRequest) -> Pipeline | None:
     """The user's last `Pipeline`, with the count of any `Microbatches`. Raises on a conflict."""
     if (wish := request.options.pipeline) is None:
         return None
-    mesh, count = request.target.mesh.shape, stated_count(request)
+    mesh, count = request.target.mesh.shape, request.options.microbatches
     if PIPELINING not in request.target.optimizations:
         raise PlannerError(
             f"{wish!r} needs the optimization 'pipelining', which is disabled or which the backend "
@@ -40,11 +40,6 @@ def wish_of(request: PlanRequest) -> Pipeline | None:
     if count and wish.microbatches not in (None, count):
         raise PlannerError(f"{wish!r} and {Microbatches(count)!r} conflict. Give one count.")
     return Pipeline(wish.axis, wish.microbatches or count)
-
-
-def stated_count(request: PlanRequest) -> int | None:
-    counts = [each.count for each in request.options.constraints if isinstance(each, Microbatches)]
-    return counts[-1] if counts else None
 
 
 def batch_on(request: PlanRequest, axis: str) -> BatchOn | DataParallel | None:
