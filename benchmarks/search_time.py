@@ -140,7 +140,7 @@ def run(title: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
 
 def llama_8b() -> None:
     free = run("Llama-8B, 8x8, no limit", "8b", [8, 8], limit=1e15)
-    for share in 0.95, 0.85, 0.8:
+    for share in 0.95, 0.85, 0.8, 0.5, 0.25:
         bound = run(
             f"Llama-8B, 8x8, {share:.0%} of that peak", "8b", [8, 8], limit=share * free["peak"]
         )

@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,17 +40,12 @@ _LARGE_SHARE, _SMALL_SHARE = 8.0, 0.1
 """The work of dives, and of neighbourhoods, for each unit of the tree's: above that, and below."""
 _TREE_CELLS = 300_000
 """With more table entries than this still in question, a large model puts off the tree."""
-_TYING_ROUNDS = (5, 24)
-"""A coarse tying is quick. If its bound falls short, one that tells more apart is tried."""
 _HOPELESS_TYING = 1.5
 """A tying whose bound is this many times the best cost ties nodes that must differ."""
 _SWEEPS, _ROUGH = 20, 0.01
 """Sweeps for each stage of cooling. Above this tolerance, half as many will do."""
 _WARM_SWEEPS = 8
 """Plain sweeps that size up a model."""
-_HOT_START, _COOL_START = (4, 1.0), (1.3, 0.064)
-"""The multiple of their bound that a poor first answer counts as, and the first blur. A search with
-a tolerance takes the second, and heats up again if memory turns out to cost much."""
 _REHEAT, _TIGHT = 0.1, 0.05
 """The blur at which untied layers can come to differ, and below which bounds earn more sweeps."""
 _SHARP, _SHARPEST = 0.01, 0.001
@@ -58,6 +54,20 @@ _LIKELY, _WIDER, _LIKELY_COLUMNS = 0.02, (1e-3, 1e-7), 6000
 """Rounding runs the ILP on the choices this likely, later on more, while it stays this small."""
 _DIVE_GAP, _POOR_ROUNDING = 1.01, 0.05
 """A cost this many times the bound, or a rounding loss this large, suggests symmetry: dive."""
+
+
+class _Start(NamedTuple):
+    """How the dual is set up."""
+
+    tying_rounds: tuple[int, ...]
+    """A coarse tying is quick. If its bound falls short, one that tells more apart is tried."""
+    guess: float
+    """The multiple of the first bound that a poor first answer counts as."""
+    blur: float
+
+
+_THOROUGH, _QUICK = _Start((5, 24), 4.0, 1.0), _Start((3, 24), 1.3, 0.064)
+"""A search with a tolerance takes the second. It heats up again if memory proves to cost much."""
 
 
 class _Done(Exception):
@@ -88,6 +98,7 @@ class AnytimeSearch:
         self.best, self.model, self.engine, self.clock = best, best.model, engine, engine.clock
         self._tolerance, self._tied, self._rival = tolerance, tied, rival
         self._effort, self._is_rounded = effort * SECOND, False
+        self._start = _QUICK if tolerance else _THOROUGH
         # No valid answer that takes a slot costs less than its floor.
         self._floors = np.zeros(len(self.model.costs))
         self._untied = np.arange(self.model.num_nodes)
@@ -137,7 +148,7 @@ class AnytimeSearch:
         Returns the dual, unless it rules out so much that the tree can do the rest.
         """
         whole, nodes = None, 0
-        for rounds in _TYING_ROUNDS if self._tied else ():
+        for rounds in self._start.tying_rounds if self._tied else ():
             tying = tie(self.model, rounds)
             if 2 * tying.model.num_cells > self.model.num_cells or tying.model.num_nodes == nodes:
                 break
@@ -207,9 +218,8 @@ class AnytimeSearch:
         choices, self.best.unlimited = decode(dual, proof), proof.bound
         self.best.offer(choices[untie])
         self._check()
-        multiple, blur = _COOL_START if self._tolerance else _HOT_START
-        guess = min(dual.model.cost(choices), multiple * proof.bound)
-        dual.heat(min(guess if guess > 0 else np.inf, self.best.cutoff), blur)
+        guess = min(dual.model.cost(choices), self._start.guess * proof.bound)
+        dual.heat(min(guess if guess > 0 else np.inf, self.best.cutoff), self._start.blur)
         dual.reset(proof.values, dual.prices)
         return proof
 
