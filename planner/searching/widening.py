@@ -37,9 +37,14 @@ class Widening:
             self.followed = guide
         return self.followed is not None
 
+    @property
+    def guide(self) -> Guide | None:
+        """Only a search of many rounds has one."""
+        return self.followed or self._guide
+
     def lead(self, answer: Answer) -> Guide | None:
-        """After a search of many rounds: a guide for that of another variant."""
-        guide, domains = self.followed or self._guide, self.rounds.space.nodes.domains
+        """A guide for the search of another variant."""
+        guide, domains = self.guide, self.rounds.space.nodes.domains
         return guide and guide.narrowed(domains, answer.decision.assignments)
 
     def quickest(self, limit: int, start: Answer | None, cutoff: float = math.inf) -> Answer | None:

@@ -46,6 +46,8 @@ _SWEEPS, _ROUGH = 20, 0.01
 """Sweeps for each stage of cooling. Above this tolerance, half as many will do."""
 _WARM_SWEEPS = 8
 """Plain sweeps that size up a model."""
+_EVENING_SWEEPS = 6
+"""Tied layers hold their memory at different prices. So many sweeps even that out in the bound."""
 _REHEAT, _TIGHT = 0.1, 0.05
 """The blur at which untied layers can come to differ, and below which bounds earn more sweeps."""
 _SHARP, _SHARPEST = 0.01, 0.001
@@ -182,18 +184,25 @@ class AnytimeSearch:
             ceiling = 1.001 * tying.model.cost_range[1]
             if proof.bound > min(ceiling, _HOPELESS_TYING * self.best.cutoff):
                 return None
-            if proof.bound > self._rival * (1 + self._tolerance):
-                break  # The whole model's bound is likely to pass it too.
+            if proof.bound > self._rival:
+                self._spread(tying, tied, proof.bound)
             if tied.blur < _SHARP:
                 self._round(tied, proof, tying.node)
                 if tied.blur < _SHARP / 2 and self._near(proof.bound):
                     break
-        whole = tying.spread(tied, self.clock)
-        self._accept(whole.bound(1 if self.tolerance > EXACT else 3))
+        whole = self._spread(tying, tied, proof.bound)
         if not self._little_left():
             self._widen(tied, tying.node)
             if self.best.cost > _DIVE_GAP * proof.bound:
                 self._dive(tied, tying.node)
+        return whole
+
+    def _spread(self, tying: Tying, tied: Dual, bound: float) -> Dual:
+        """Proves for the whole model as much as it can of the tied dual's `bound`."""
+        whole = tying.spread(tied, self.clock)
+        self._accept(whole.bound(1 if self.tolerance > EXACT else 3))
+        if self._tolerance and self.best.bound < bound * (1 - self._tolerance / 4):
+            self._accept(whole.bound(_EVENING_SWEEPS))
         return whole
 
     def _cool(self, dual: Dual) -> Iterator[Proof]:

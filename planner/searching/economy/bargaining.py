@@ -36,6 +36,9 @@ class Bargain:
         """The quickest for the most careful goal that has any. Parts that split examples can cost
         far more than is guessed, so a bolder goal without them goes first."""
         economy, found = self.economy, list[Guess]()
+        written = economy.as_written(economy.forced)
+        if written.peak <= limit and not economy.could_be_quicker(economy.forced):
+            return written
         for goal in dict.fromkeys((self.goal, (self.goal + limit) / 2, limit)):
             guesses = economy.on_device(goal)
             whole = [
@@ -44,7 +47,7 @@ class Bargain:
             found = whole[:1] or found or guesses[:1]
             if whole:
                 break
-        if (written := economy.as_written(economy.forced)).peak <= limit:
+        if written.peak <= limit:
             found.append(written)
         found = found or economy.guesses(self.goal) or economy.guesses(limit)
         return min(found, key=lambda each: each.seconds) if found else economy.leanest
@@ -110,7 +113,7 @@ class Bargain:
             hopes = self._hopes(guess, found, limit, waiting, squeezed)
             hopes = [each for each in hopes if each[1].variant not in tried]
             hope, other = min(hopes, key=lambda each: each[0], default=(math.inf, guess))
-            if hope >= (1 - BUDGETS.gain) * found.seconds:
+            if hope >= (1 - (BUDGETS.gain if fit.widening.guide else worth)) * found.seconds:
                 break
             tried.add(other.variant)
             try:

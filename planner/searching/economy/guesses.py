@@ -171,7 +171,7 @@ class Economy:
 
     def _within(self, cuts: Cuts, goal: float, host: float) -> Iterator[Guess]:
         is_own = cuts == self.forced and self.as_written(cuts).peak <= goal
-        ledger = None if is_own and not self._could_be_quicker(cuts) else self._ledger(cuts)
+        ledger = None if is_own and not self.could_be_quicker(cuts) else self._ledger(cuts)
         policy = ledger and ledger.best(goal)
         if (is_own or not ledger) and (own := self.as_written(cuts)).peak <= goal:
             yield own._replace(is_bound=bool(policy and policy.is_bound))
@@ -183,7 +183,7 @@ class Economy:
             policy = ledger.best(goal, host)
             yield from [self._guess(cuts, policy)] if policy and policy.keeping.offloaded else ()
 
-    def _could_be_quicker(self, cuts: Cuts) -> bool:
+    def could_be_quicker(self, cuts: Cuts) -> bool:
         """It could if it recomputes. And a scan stacks much that is quicker to compute again."""
         return (
             RECOMPUTATION in self.target.optimizations
