@@ -10,6 +10,7 @@ Reductions that are made side by side, as a batch norm's two are, hide behind no
 share one collective.
 """
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterator, Sequence
@@ -81,13 +82,13 @@ def find_slack(
     graph, early = program.graph, roles.ready_at_start(program)
     elapsed, passes = [0.0] * len(graph.ops), list[_Pass]()
     walls, pools = Counter[int](), defaultdict[_Pass, float](float)
-    totals = defaultdict[int, float](float)
+    totals, pass_of = defaultdict[int, float](float), functools.cache(_Pass)
     for index, op in enumerate(graph.ops):
         if op.kind is OpKind.REGION:
             walls[op.scope] += 1
             totals[op.scope] = 0.0
         phase = Phase.BACKWARD if op.phase is Phase.RECOMPUTE else op.phase
-        passes.append(_Pass(op.scope, walls[op.scope], Phase.PLAIN if op.scope else phase))
+        passes.append(pass_of(op.scope, walls[op.scope], Phase.PLAIN if op.scope else phase))
         elapsed[index] = totals[op.scope]
         if not tasks[index].host_way:
             totals[op.scope] += least_seconds[index]

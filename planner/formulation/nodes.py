@@ -93,7 +93,8 @@ def group_nodes(program: Program, padding: Padding, demands: Demands) -> Nodes:
 
     shared = functools.cache(lambda r, f, partial: NodeMember(r, f, *factor_views(r, f, partial)))
     members = [shared(rule, maps[n], n in program.unreduced) for n, rule in enumerate(rules)]
-    origins = [End(REPLICATED, FactorView(((),) * len(kind.shape))) for kind in graph.types]
+    whole = functools.cache(lambda rank: End(REPLICATED, FactorView(((),) * rank)))
+    origins = [whole(len(kind.shape)) for kind in graph.types]
     for op, node, member in zip(graph.ops, node_of, members, strict=True):
         for value, view in zip(op.results, member.results, strict=False):
             origins[value] = End(node, view)

@@ -189,7 +189,7 @@ class _Emitter:
             case _:
                 results = bind(op.eqn, operands)
         return [
-            array if buffer in self.schedule.implied else self.constrained(array, buffer)
+            array if buffer in self.schedule.implied() else self.constrained(array, buffer)
             for array, buffer in zip(results, compute.results, strict=True)
         ]
 

@@ -1,5 +1,6 @@
 """Adds to a schedule all that the compiler needs in order to run it as it was priced."""
 
+import functools
 from dataclasses import replace
 
 from planner import tuning
@@ -17,7 +18,8 @@ def finish(schedule: Schedule, target: Target, guards: Guards, timeline: Timelin
     """With its barriers, buckets and methods. `timeline` is its own without them."""
     scatter = target.optimizations.get(optimization.REDUCE_SCATTER)
     explicit = scatter is not None and scatter.explicit
-    schedule = replace(schedule, guards=guards, implied=implied_buffers(schedule))
+    implied = functools.cache(functools.partial(implied_buffers, schedule))
+    schedule = replace(schedule, guards=guards, implied=implied)
     saved = sum((e.duration - e.seconds) * e.runs for e in timeline.events if e.in_matmul)
     schedule = replace(schedule, collective_matmuls=saved > tuning.BUDGETS.gain * timeline.seconds)
     if guards.forward:

@@ -5,7 +5,7 @@ names an `op` of the graph, which gives it its source line and its place in prog
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache, cached_property
@@ -123,8 +123,8 @@ class Schedule:
     repeats: bool
     """Whether some value is resharded in the same way more than once, to save memory."""
     guards: Guards = Guards()  # noqa: RUF009
-    implied: frozenset[int] = frozenset()
-    """The results that get no sharding constraint, since XLA infers it."""
+    implied: Callable[[], frozenset[int]] = frozenset
+    """Gives the results that get no sharding constraint, as XLA infers it. Only lowering asks."""
     collective_matmuls: bool = False
     """Whether the compiler is to run gathers and scatters inside the products that they serve."""
 

@@ -42,6 +42,8 @@ def _method(schedule: Schedule, compute: Compute, at_once: Container[int]) -> Me
         return Method.ROW_MAJOR if guarded and is_slice else None
     if rule.local and rule.runs_locally(schedule.split(compute)):
         return Method.LOCAL
+    if not any(buffers[each].sharding.partial for each in compute.operands + compute.results):
+        return None
     operands = (buffers[each] for each in compute.operands)
     takes_terms = any(each.partial and value not in graph.constants for value, each in operands)
     split = sum(bool(compute.assignment[factor]) for factor in rule.reduction_factors)

@@ -1,5 +1,6 @@
 """What a plan must say about its program."""
 
+import functools
 import warnings
 
 from planner.analysis.program import Program
@@ -23,12 +24,12 @@ def doubt_notes(program: Program) -> dict[str, str]:
 
 def _rule_notes(program: Program) -> list[str]:
     """On each primitive that has no rule and could not be opened, which also warns."""
-    graph, notes = program.graph, {}
+    graph, notes, is_known = program.graph, {}, functools.cache(has_rule)
     for op, rule in zip(graph.ops, program.rules, strict=True):
         if op.kind is not OpKind.PRIMITIVE or (primitive := op.eqn.primitive) in notes:
             continue
-        has_arrays = any(graph.types[value].size > 1 for value in op.operands + op.results)
-        if has_arrays and not has_rule(primitive):
+        values = op.operands + op.results
+        if not is_known(primitive) and any(graph.types[value].size > 1 for value in values):
             fate = "how it splits is left to XLA" if rule.sizes else "it runs replicated"
             notes[primitive] = f"{primitive.name} at {op.source()} has no rule, so {fate}."
             warnings.warn(
