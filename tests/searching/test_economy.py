@@ -228,3 +228,13 @@ def test_a_guess_counts_the_writing_of_what_would_have_been_fused(share):
     policy = economy._ledger(()).best(share * economy.footprint.peak)
     built = economy._footprint(economy.plain._replace(keeping=policy.keeping))
     assert policy.seconds == pytest.approx(built.seconds, rel=0.02)
+
+
+def test_fetching_from_the_host_has_no_logits_written_out():
+    sizes = {"layers": 4, "sequence": 1024, "checkpoint": False}
+    case = llama.build(dataclasses.replace(llama.LLAMA_8B, **sizes), abstract=True)
+    cluster = Cluster("h100-sxm", num_hosts=8).with_mesh(x=64)
+    economy = Economy(prepare(request_of(case.step, case.args, cluster, profile=None)))
+    policy = economy._ledger(()).best(0.7 * economy.footprint.peak, host_bytes=100 * GIB)
+    built = economy._footprint(economy.plain._replace(keeping=policy.keeping))
+    assert policy.keeping.offloaded and built.peak < 1.05 * policy.peak

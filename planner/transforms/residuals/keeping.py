@@ -187,7 +187,8 @@ class _Backward:
             if pair.made_at[number] < stage.reader  # it may be of a later forward pass
         }
         if (repeats or hosted) and not (is_first and pair.is_scanned):
-            held = [*self._anchors(stage.reader), *hosted.values(), *self._guarded(stage, hosted)]
+            held = [*self._anchors(stage.reader), *hosted.values()]
+            held += self._guarded(stage, hosted) if repeats else ()
             arrays = (v for v in held if v not in self.graph.constants and not types[v].opaque)
             barrier = Op(OpKind.BARRIER, tuple(dict.fromkeys(arrays)), (), *op[3:7], detail=False)
             self.slots.before[stage.reader].append(barrier)
@@ -211,12 +212,17 @@ class _Backward:
         return value >= len(self.graph.types) or self.graph.producers[value] < reader
 
     def _anchors(self, reader: int) -> list[int]:
-        """The reader's cotangents or, if it has none, the latest that is still to be read."""
+        """The reader's cotangents or, if it has none, the latest that is still to be read.
+
+        A broadcast is passed over, since a barrier would have it written out.
+        """
         graph, scope = self.graph, self.graph.ops[reader].scope
 
         def is_cotangent(value: int) -> bool:
             maker = graph.maker(value)
-            is_made = maker is not None and maker.phase is Phase.BACKWARD and maker.scope == scope
+            if maker is None or maker.primitive == "broadcast_in_dim":
+                return False
+            is_made = maker.phase is Phase.BACKWARD and maker.scope == scope
             return is_made and self.pair.numbers[value] not in self.pair.made_at
 
         earlier = (value for n in range(reader - 1, -1, -1) for value in graph.ops[n].results)
