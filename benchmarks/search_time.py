@@ -80,9 +80,11 @@ def measure(
     def timed(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
-            calls.append((args[0], fn(*args, **kwargs)))
+            found = fn(*args, **kwargs)
             spent[name] += time.perf_counter() - start
-            return calls[-1][1]
+            if name == "solving" and kwargs["rival"] == math.inf:  # no other is run to its end
+                calls.append((args[0], found))
+            return found
 
         return run
 

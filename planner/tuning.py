@@ -46,6 +46,8 @@ class Budgets:
     """Limits to try after each of those, if the first is too low for any plan."""
     step: float = 0.03
     """The least share by which a limit is changed. A smaller change finds the same plan."""
+    leap: float = 0.7
+    """What is left of a limit that must bring another variant, as the compiler fits none so far."""
     gain: float = 0.01
     """The least share of a step's time that is worth another search and compile."""
     long_gain: float = 0.03

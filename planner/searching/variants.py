@@ -47,7 +47,10 @@ def _for_less(
             break
         share = min(fit.limit / fit.needed(rejected, measure), 1 - BUDGETS.step)
         goal = int(rejected.peak_bytes * share)
-        if (other := bargain.settled(fit, goal)) is fit or not (draft := other.within(goal)):
+        other = bargain.settled(fit, goal)
+        if other is fit and found is None:  # its shardings have not helped, and the leanest is slow
+            other = bargain.settled(fit, goal := int(goal * BUDGETS.leap))
+        if other is fit or not (draft := other.within(goal)):
             break
         if found and draft.seconds >= found.seconds:
             break
