@@ -27,7 +27,8 @@ def run_region(graph: Graph, op: Op, entering: Held, run: RunScope) -> Held:
     if scope.kind == "scan":
 
         def trip(carried: Held, sliced: Held) -> tuple[Held, Held]:
-            taken = run(op.detail[0], shared | carried | sliced)
+            own = _tied(graph, carried, sliced) if scope.parts else carried | sliced
+            taken = run(op.detail[0], shared | own)
             return through(EdgeKind.CARRIED, taken), through(EdgeKind.STACKED, taken)
 
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
@@ -55,6 +56,19 @@ def run_region(graph: Graph, op: Op, entering: Held, run: RunScope) -> Held:
         return jax.lax.platform_dependent(**by_name)
     (index,) = through(EdgeKind.CONTROL, entering).values()
     return jax.lax.switch(index, branches)
+
+
+def _tied(graph: Graph, carried: Held, sliced: Held) -> Held:
+    """Both, with the slices made to follow from the largest carry.
+
+    A microbatch depends on no earlier one. So to gather one of its activations a trip ahead, XLA's
+    GPU compiler would run all that leads up to that twice. A scalar carry does not deter it.
+    """
+    if not (carried and sliced):
+        return carried | sliced
+    most = max(carried, key=lambda edge: graph.edges[edge].type.nbytes)
+    tied: Held = jax.lax.optimization_barrier({most: carried[most], **sliced})
+    return carried | tied
 
 
 def _each_while(test: Callable[[Held], Any], body: Callable[[Held], Held], first: Held) -> Held:

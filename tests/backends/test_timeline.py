@@ -119,3 +119,20 @@ def test_the_gpu_compiler_hides_what_the_timeline_does():
     row = overlap.compare(scanned_fsdp())
     assert row.sent > 0.2 * row.step and row.predicted < row.sent / 2
     assert row.compiled == pytest.approx(row.predicted, abs=0.03 * row.step)
+
+
+@pytest.mark.slow
+def test_the_gpu_compiler_runs_no_part_of_a_microbatch_twice():
+    def step(weights, x):
+        def loss(weights):
+            hidden = jnp.tanh(jnp.tanh(x @ weights[0]) @ weights[1])
+            for spec in P(None, "x"), P():
+                hidden = jax.lax.with_sharding_constraint(hidden, spec)
+            return jnp.square(hidden @ weights[2]).mean()
+
+        return jax.value_and_grad(loss)(weights)
+
+    require(HOST)
+    planned = planner.search(step, HOST, constraints=[planner.Microbatches(8)])
+    plan = planned.plan([shaped(1024, 1024)] * 3, shaped(8192, 1024))
+    assert plan.compile().as_text().count(" tanh(") == 2
