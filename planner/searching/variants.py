@@ -41,11 +41,13 @@ def _for_less(
     """Where the compiler has wanted more than was predicted: a plan that keeps less, if that is
     quicker than `found`, which saves the memory by its shardings."""
     rejected = fit.rejected
-    for _ in range(BUDGETS.compiles):
+    for tried in range(BUDGETS.compiles):
         assert rejected is not None
         if found and found.seconds < (1 + BUDGETS.gain) * rejected.seconds:
             break
-        share = min(fit.limit / fit.needed(rejected, measure), 1 - BUDGETS.step)
+        is_urgent = found is None and 2 * tried >= BUDGETS.compiles
+        most = BUDGETS.leap if is_urgent else 1 - BUDGETS.step
+        share = min(fit.limit / fit.needed(rejected, measure), most)
         goal = int(rejected.peak_bytes * share)
         other = bargain.settled(fit, goal)
         if other is fit and found is None:  # its shardings have not helped, and the leanest is slow

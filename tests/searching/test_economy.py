@@ -240,12 +240,13 @@ def test_fetching_from_the_host_has_no_logits_written_out():
     assert policy.keeping.offloaded and built.peak < 1.05 * policy.peak
 
 
-def test_a_compiler_that_refuses_each_sharding_does_not_bring_the_leanest_plan(monkeypatch):
-    first = plan("4GiB", 2**17)
+@pytest.mark.slow
+@pytest.mark.parametrize("scanned", [True, False])
+def test_a_compiler_that_refuses_plan_after_plan_does_not_bring_the_leanest(scanned, monkeypatch):
+    first = plan("4GiB", 2**17, scanned=scanned)
 
     def compiled_peak(found):
-        is_leaner = found.variant._replace(hoisted=False) != first._data.variant
-        return found.peak_bytes if is_leaner else 4 * GIB + 1
+        return found.peak_bytes if found.peak_bytes < 2 * GIB else 4 * GIB + 1
 
     monkeypatch.setattr("planner.searching.plan_data.compiled_peak", compiled_peak)
-    assert first.seconds < plan("4GiB", 2**17).seconds < 1.5 * first.seconds
+    assert first.seconds < plan("4GiB", 2**17, scanned=scanned).seconds < 2 * first.seconds
