@@ -108,9 +108,9 @@ def prepare(
 
     With `may_hoist`, as by default, casts leave their loops unless memory is short.
     """
-    key = variant or Variant.quickest(request), may_hoist or variant is None
+    asked, hoists = variant or Variant.quickest(request), may_hoist or variant is None
     chosen, workload, pairs, could_hoist, seconds = remembered(
-        request, (Analysed, key), lambda: analyse(request, key[0], may_hoist=key[1])
+        request, (Analysed, asked, hoists), lambda: analyse(request, asked, may_hoist=hoists)
     )
     demands = find_demands(request, workload.program, pairs)
     return Prepared(request, chosen, workload, pairs, demands, could_hoist, seconds)
